@@ -1,0 +1,1 @@
+"""Quantization graph passes for torch.export and ExecuTorch."""

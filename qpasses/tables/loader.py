@@ -1,0 +1,194 @@
+"""Reads a table file, and lays it over the table that it extends."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from qpasses.errors import QPassesError, suggest
+from qpasses.tables.fields import Many, Named, OpName, Section, fold
+from qpasses.tables.ops import lookup_names
+from qpasses.tables.schema import FLOAT, QUANTIZED, Backend, Rule, Scheme, Table
+
+TableLike: TypeAlias = str | os.PathLike[str] | Table
+
+SCHEMA = 1
+MAX_BYTES = 4 << 20
+MAX_EXTENDS = 32
+_BUILTIN = Path(__file__).parent / "builtin"
+
+
+class _Group(Rule):
+    """One rule for many ops."""
+
+    ops: Many[OpName]
+
+
+class _File(Backend):
+    """One file, as written."""
+
+    version: int = Field(alias="schema")
+    extends: str | None = None
+    schemes: Named[Annotated[Scheme | None, BeforeValidator(lambda s: None if s is False else s)]] = {}
+    groups: Named[_Group] = {}
+    ops: dict[OpName, Rule] = {}
+    other_ops: Rule = Field(default_factory=Rule)
+
+    def rules(self) -> Iterator[tuple[str, tuple[str, ...], Rule]]:
+        """Each rule with its key and its ops. Later ones win."""
+        yield from ((f"groups.{name}", group.ops, group) for name, group in self.groups.items())
+        yield from ((f'ops."{op}"', (op,), rule) for op, rule in self.ops.items())
+
+
+@cache
+def builtin_names() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in _BUILTIN.glob("*.toml")))
+
+
+def load_table(table: TableLike) -> Table:
+    """A table from a built-in name or a path to a TOML file. A `Table` is returned as it is."""
+    if isinstance(table, Table):
+        return table
+    if not isinstance(table, str | os.PathLike):
+        raise QPassesError(f"A table is a built-in name, a path or a Table, not {type(table).__name__}.")
+    if isinstance(table, str) and table in builtin_names():
+        return _load_builtin(table)
+    return _load(_locate(table, Path()))
+
+
+@cache
+def _load_builtin(name: str) -> Table:
+    return _load(_BUILTIN / f"{name}.toml")
+
+
+def _load(path: Path) -> Table:
+    return _merge(_lineage(path), path)
+
+
+def _locate(reference: str | os.PathLike[str], folder: Path, context: str = "") -> Path:
+    text = os.fspath(reference)
+    if isinstance(reference, str) and (name := fold(text).replace("_", "-")) in builtin_names():
+        return _BUILTIN / f"{name}.toml"
+    path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if isinstance(reference, str) and path.name == text and not path.suffix and not os.path.isfile(path):  # noqa: PTH113
+        raise QPassesError(
+            f"{context}Unknown table {text!r}. {suggest(fold(text), builtin_names())} Or give a TOML file's path."
+        )
+    return path
+
+
+def _lineage(path: Path) -> list[tuple[Path, _File]]:
+    """A file and those that it extends, the base first."""
+    files = [(path, _read(path))]
+    while (reference := files[0][1].extends) is not None:
+        child = files[0][0]
+        parent = _locate(reference, child.parent, f"{child}: extends: ")
+        try:
+            file = _read(parent)
+        except QPassesError as error:
+            raise QPassesError(f"{child}: extends: {error}") from None
+        chain = " -> ".join(str(p) for p, _ in reversed([(parent, file), *files]))
+        if any(parent.samefile(seen) for seen, _ in files):
+            raise QPassesError(f"{child}: extends: the tables form a cycle: {chain}. Remove one `extends`.")
+        if len(files) > MAX_EXTENDS:
+            raise QPassesError(f"{path}: extends: more than {MAX_EXTENDS} tables deep. Merge some of them.")
+        files.insert(0, (parent, file))
+    return files
+
+
+def _read(path: Path) -> _File:
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise QPassesError(f"{path}: cannot read the table: {getattr(error, 'strerror', error)}.") from None
+    if len(data) > MAX_BYTES:
+        raise QPassesError(f"{path}: a table may be at most {MAX_BYTES >> 20} MiB. Is this the right file?")
+    try:
+        document = tomllib.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise QPassesError(f"{path}: not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise QPassesError(f"{path}: not valid TOML: {error}.") from None
+    # Before anything else, as a newer schema's keys would be reported as mistakes.
+    version = next((value for key, value in document.items() if fold(key) == "schema"), None)
+    if isinstance(version, int) and version > SCHEMA:
+        raise QPassesError(
+            f"{path}: schema: {version} is newer than {SCHEMA}, which this qpasses reads. Upgrade."
+        )
+    if str(version) != str(SCHEMA):
+        raise QPassesError(f"{path}: schema: start the file with `schema = {SCHEMA}`.")
+    return _validate(_File, document, path)
+
+
+def _validate(model: Any, data: dict[str, Any], path: Path) -> Any:
+    try:
+        return model.model_validate(data)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        steps = [step for step in error["loc"] if isinstance(step, str) and step != "[key]"]
+        key = ".".join(step if step.isidentifier() else json.dumps(step) for step in steps)
+        if error["type"] == "value_error":
+            problem = str(error["ctx"]["error"])
+        elif error["type"] == "missing":
+            problem = "this key is required."
+        else:
+            expected = {"tuple_type": "Expected a list", "model_type": "Expected a table of keys"}
+            problem = f"{expected.get(error['type'], error['msg'])}, got {error['input']!r:.80}."
+        raise QPassesError(": ".join(filter(None, [str(path), key, problem]))) from None
+
+
+def _given(section: Section, model: type[Section]) -> dict[str, Any]:
+    """The keys of `model` that a file spells out. The rest are inherited."""
+    return {key: getattr(section, key) for key in section.model_fields_set & model.model_fields.keys()}
+
+
+def _merge(files: list[tuple[Path, _File]], path: Path) -> Table:
+    facts: dict[str, Any] = {}
+    schemes: dict[str, Scheme] = {}
+    other_ops: dict[str, Any] = {}
+    rules: dict[str, dict[str, Any]] = {}
+    for source, file in files:
+        if file.schemes and facts.pop("any_encoding", False):
+            schemes = {}  # A table that takes any encoding only suggests schemes. These are the real ones.
+        facts |= {"name": source.stem, "description": ""} | _given(file, Backend)
+        schemes = _merge_schemes(schemes, file, source)
+        other_ops |= _given(file.other_ops, Rule)
+        for _, ops, rule in file.rules():
+            for op in ops:
+                rules.setdefault(op, {}).update(_given(rule, Rule))
+
+    def finish(*layers: dict[str, Any]) -> Rule:
+        keys = {key: value for layer in layers for key, value in layer.items()}
+        native = keys.get("native", ())
+        keys["native"] = tuple(s for s in schemes if s in native or QUANTIZED in native)
+        keys["native"] += (FLOAT,) * (FLOAT in native)
+        return Rule.model_construct(**keys)
+
+    ops = {op: finish(other_ops, *(rules.get(n, {}) for n in reversed(lookup_names(op)))) for op in rules}
+    table: Table = _validate(
+        Table, facts | {"schemes": schemes, "ops": ops, "other_ops": finish(other_ops)}, path
+    )
+    return table
+
+
+def _merge_schemes(inherited: dict[str, Scheme], file: _File, path: Path) -> dict[str, Scheme]:
+    for name, scheme in file.schemes.items():
+        if name in (FLOAT, QUANTIZED):
+            raise QPassesError(f"{path}: schemes.{name}: the name {name!r} is reserved. Choose another.")
+        if scheme is None and name not in inherited:
+            raise QPassesError(
+                f"{path}: schemes.{name}: no such scheme to remove. {suggest(name, inherited)}"
+            )
+    schemes = {name: scheme for name, scheme in (inherited | file.schemes).items() if scheme}
+    valid = [*schemes, FLOAT, QUANTIZED]
+    for key, _, rule in [*file.rules(), ("other_ops", (), file.other_ops)]:
+        for name in rule.native:
+            if name not in valid:
+                raise QPassesError(f"{path}: {key}.native: unknown scheme {name!r}. {suggest(name, valid)}")
+    return schemes

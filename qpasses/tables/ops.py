@@ -1,0 +1,138 @@
+"""Op names: how a table spells them, and which spellings are the same op."""
+
+import importlib
+from functools import cache
+from typing import Any
+
+from qpasses.errors import suggest
+
+# Importing these registers the ops of a namespace.
+_DEFINED_IN = {
+    "quantized_decomposed": "executorch.exir.passes._quant_patterns_and_replacements",
+    "torchao": "torchao.quantization.quant_primitives",
+    "dim_order_ops": "executorch.exir.passes.dim_order_ops_registry",
+}
+
+# One op under several names, beyond its in-place and `_copy` forms. A rule for one is a rule for all.
+_SYNONYMS = {
+    "aten.abs": "absolute",
+    "aten.alias": "detach lift_fresh",
+    "aten.batch_norm": "native_batch_norm _native_batch_norm_legit_no_training",
+    "aten.cat": "concat concatenate",
+    "aten.clamp": "clip",
+    "aten.div": "divide true_divide",
+    "aten.group_norm": "native_group_norm",
+    "aten.layer_norm": "native_layer_norm",
+    "aten.log_softmax": "_log_softmax",
+    "aten.max_pool2d": "max_pool2d_with_indices",
+    "aten.max_pool3d": "max_pool3d_with_indices",
+    "aten.mul": "multiply",
+    "aten.neg": "negative",
+    "aten.rms_norm": "_fused_rms_norm",
+    "aten.softmax": "_softmax",
+    "aten.sub": "subtract",
+    "aten.to": "_to_copy type_as dim_order_ops._to_dim_order_copy",
+    "aten.clone": "dim_order_ops._clone_dim_order",
+    "aten.view": "_unsafe_view",
+}
+
+# Special cases of a more general op. They follow its rule unless the table gives them their own.
+_SPECIAL_CASES = {
+    "aten._adaptive_avg_pool2d": "adaptive_avg_pool2d adaptive_avg_pool1d",
+    "aten.avg_pool2d": "avg_pool1d",
+    "aten.bmm": "matmul",
+    "aten.cat": "stack hstack vstack",
+    "aten.clamp": "clamp_min clamp_max",
+    "aten.clone": "contiguous dropout feature_dropout",
+    "aten.constant_pad_nd": "pad",
+    "aten.convolution": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
+    "aten.expand": "expand_as broadcast_to",
+    "aten.full": "zeros ones new_full new_zeros new_ones",
+    "aten.full_like": "zeros_like ones_like fill",
+    "aten.hardtanh": "relu6",
+    "aten.max_pool2d": "max_pool1d",
+    "aten.permute": "transpose t numpy_T mT movedim moveaxis swapaxes swapdims",
+    "aten.pow": "square",
+    "aten.repeat": "tile",
+    "aten.slice": "narrow",
+    "aten.split_with_sizes": "split chunk unbind",
+    "aten.sub": "rsub",
+    "aten.view": "reshape reshape_as view_as flatten unflatten",
+}
+
+
+def _invert(groups: dict[str, str]) -> dict[str, str]:
+    return {n if "." in n else f"aten.{n}": head for head, names in groups.items() for n in names.split()}
+
+
+_SYNONYM_OF, _SPECIAL_CASE_OF = _invert(_SYNONYMS), _invert(_SPECIAL_CASES)
+
+
+def op_name(op: Any) -> str:
+    """`aten.add.Tensor` for an ATen or edge overload, and `aten.add` for a packet."""
+    if isinstance(op, str):
+        return op
+    if packet := getattr(op, "_qualified_op_name", None):
+        return str(packet).replace("::", ".")
+    if schema := getattr(op, "_schema", None):
+        return f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
+    return f"{getattr(op, 'namespace', 'operator')}.{getattr(op, '__name__', op)}"
+
+
+def canonical(name: str) -> str:
+    """The name under which a table files an op: `aten.permute` for `aten.permute_copy`, and so on."""
+    namespace, packet, *overload = name.split(".")
+    if namespace == "aten" and not packet.endswith("__"):
+        packet = packet.removesuffix("_")
+        if packet not in ("_to_copy", "index_copy"):
+            packet = packet.removesuffix("_copy")
+    return ".".join([_SYNONYM_OF.get(f"{namespace}.{packet}", f"{namespace}.{packet}"), *overload])
+
+
+@cache
+def lookup_names(op: Any) -> tuple[str, ...]:
+    """The names whose rule an op may follow, the most specific first."""
+    name = canonical(op_name(op))
+    packet = ".".join(name.split(".")[:2])
+    return tuple(dict.fromkeys([name, packet, _SPECIAL_CASE_OF.get(packet, packet)]))
+
+
+def find_op(text: str) -> Any:
+    """The overload or packet that a user named, in any letter case and with any usual prefix."""
+    import torch
+
+    name = text.strip().lower().replace("::", ".")
+    for prefix in ("torch.ops.", "executorch.exir.dialects.edge._ops.", "exir_ops.edge."):
+        name = name.removeprefix(prefix)
+    namespace, _, rest = name.partition(".")
+    packet_name, _, overload = rest.partition(".")
+    if namespace in _DEFINED_IN:
+        importlib.import_module(_DEFINED_IN[namespace])
+    packet = None
+    if namespace.isidentifier() and packet_name.isidentifier() and name.isascii():
+        packet = getattr(getattr(torch.ops, namespace, None), packet_name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        known = {n.partition(".")[0].replace("::", ".") for n in torch._C._dispatch_get_all_op_names()}
+        if match := next((n for n in known if n.lower() == f"{namespace}.{packet_name}"), None):
+            packet = getattr(getattr(torch.ops, match.split(".")[0]), match.split(".")[1])
+        else:
+            custom = (
+                "" if namespace == "aten" or not rest else " Register a custom op before loading its table."
+            )
+            raise ValueError(
+                f"unknown op {text!r}. {suggest(name if rest else f'aten.{name}', known)}{custom}"
+            )
+    if not overload:
+        return packet
+    if match := next((o for o in packet.overloads() if o.lower() == overload), None):
+        return getattr(packet, match)
+    raise ValueError(
+        f"unknown overload {text!r}. {suggest(text, (f'{packet}.{o}' for o in packet.overloads()))}"
+    )
+
+
+def preservable(name: str) -> list[Any]:
+    """The overloads of an op that `to_edge` can keep whole: those that neither write nor alias."""
+    op = find_op(name)
+    overloads = [getattr(op, o) for o in op.overloads()] if name.count(".") == 1 else [op]
+    return [o for o in overloads if not any(a.alias_info for a in o._schema.arguments)]

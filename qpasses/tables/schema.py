@@ -1,0 +1,194 @@
+"""A loaded table, and the questions that it answers."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from qpasses.errors import QPassesError, suggest
+from qpasses.tables.fields import DType, Family, Granularity, Many, Meta, Name, OpName, Section, fold
+from qpasses.tables.ops import lookup_names, preservable
+
+if TYPE_CHECKING:
+    import torch
+
+    from qpasses.ir import Encoding
+
+FLOAT = "float"
+"""In `native`: the op runs unquantized."""
+QUANTIZED = "quantized"
+"""In a file's `native`: every scheme of the table."""
+
+# Graphs hold these in a wider dtype, with a narrower range. The first is what quantizers emit.
+_STORED_AS = {
+    "int2": ("int8",),
+    "int4": ("int8",),
+    "uint4": ("uint8",),
+    "uint16": ("int32", "uint16"),
+    "int48": ("int32", "int64"),
+}
+
+
+class Spec(Section):
+    """A kind of encoding."""
+
+    dtype: DType
+    granularity: Annotated[Many[Granularity], Field(min_length=1)] = ("tensor",)
+    symmetric: bool = False
+    dynamic: bool = False
+    group_size: PositiveInt = 32
+    """What `qp.quantize` uses for group granularity. Other sizes are accepted too."""
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.dtype.startswith("float8") else int(self.dtype.rpartition("int")[2])
+
+    @property
+    def quant_min(self) -> int:
+        return 0 if self.dtype.startswith("u") else -(2 ** (self.bits - 1))
+
+    @property
+    def quant_max(self) -> int:
+        return self.quant_min + (1 << self.bits) - 1
+
+    @property
+    def storage(self) -> "torch.dtype":
+        """The dtype of the tensors that hold it: int8 for int4, say."""
+        import torch
+
+        dtype: torch.dtype = getattr(torch, _STORED_AS.get(self.dtype, (self.dtype,))[0])
+        return dtype
+
+    def holds(self, encoding: "Encoding") -> bool:
+        """Whether an encoding's values are of this dtype."""
+        if str(encoding.dtype).removeprefix("torch.") not in _STORED_AS.get(self.dtype, (self.dtype,)):
+            return False
+        return encoding.dtype.is_floating_point or (
+            self.quant_min <= encoding.quant_min and encoding.quant_max <= self.quant_max
+        )
+
+    def matches(self, encoding: "Encoding") -> bool:
+        return (
+            self.holds(encoding)
+            and encoding.granularity in self.granularity
+            and (not self.symmetric or encoding.symmetric)
+        )
+
+    def __str__(self) -> str:
+        words = ["dynamic"] * self.dynamic + ["symmetric"] * self.symmetric
+        return " ".join([*words, self.dtype, "per", "/".join(self.granularity)])
+
+
+class Scheme(Section):
+    """Encodings that a backend runs together. A weight-only scheme has no `activation`."""
+
+    activation: Spec | None = None
+    weight: Spec
+    bias: Spec = Field(
+        default_factory=lambda: Spec(dtype="int32", granularity=("tensor", "channel"), symmetric=True)
+    )
+    quantizer: Name | None = None
+
+    @property
+    def static(self) -> bool:
+        """Whether activations have calibrated parameters. Otherwise outputs and biases stay float."""
+        return self.activation is not None and not self.activation.dynamic
+
+
+class Rule(Section):
+    """What a backend does with one op."""
+
+    native: Many[Name] = ()
+    """The schemes under which it runs, and "float" if it runs unquantized."""
+    shares_encoding: bool = False
+    """Its output takes the encoding of its data inputs."""
+    fuses: Many[OpName] = ()
+    """Activations that follow it with no rounding in between."""
+    preserve: bool = False
+    """It must reach the backend undecomposed."""
+    keep: bool = False
+    """Though the backend does not run it, it is better left whole than decomposed."""
+    rewritten: bool = False
+    """It runs only once the vendor's quantizer has rewritten it in other ops."""
+
+    def fuses_with(self, op: Any) -> bool:
+        return any(name in self.fuses for name in lookup_names(op))
+
+
+class Backend(Section):
+    """The top-level facts, which a file and a loaded table have in common."""
+
+    name: str = ""
+    description: str = ""
+    dynamic_shapes: bool = False
+    meta: Meta | None = None
+    explicit_qdq: bool = False
+    families: Many[Family] = ("per_tensor", "per_channel")
+    any_encoding: bool = False
+    extra_activations: Many[Spec] = ()
+    extra_constants: Many[Spec] = ()
+
+
+class Table(Backend):
+    """What one backend reads and runs. `load_table` makes one."""
+
+    schemes: Mapping[str, Scheme]
+    ops: Mapping[str, Rule] = {}
+    other_ops: Rule = Field(default_factory=Rule)
+
+    @model_validator(mode="after")
+    def _has_a_scheme(self) -> Self:
+        if not self.schemes:
+            raise ValueError("there is no scheme. Add one, such as [schemes.a8w8], or extend a table.")
+        return self
+
+    def scheme(self, name: str | None = None) -> Scheme:
+        """The scheme of that name, or the default."""
+        if name is None:
+            return next(iter(self.schemes.values()))
+        if found := self.schemes.get(fold(name)):
+            return found
+        raise QPassesError(f"Table {self.name!r} has no scheme {name!r}. {suggest(name, self.schemes)}")
+
+    def specs(self, constant: bool) -> tuple[Spec, ...]:
+        """Each kind of encoding that the backend takes on a constant, or on an activation."""
+        specs = [s.activation for s in self.schemes.values() if s.activation] + [*self.extra_activations]
+        if constant:
+            specs = [spec for spec in specs if not spec.dynamic] + [*self.extra_constants]
+            specs += [spec for s in self.schemes.values() for spec in (s.weight, s.bias)]
+        return tuple(specs)
+
+    def accepts(self, encoding: "Encoding", constant: bool) -> bool:
+        """Whether the backend takes an encoding on a constant, or on an activation, under any scheme."""
+        return self.any_encoding or any(spec.matches(encoding) for spec in self.specs(constant))
+
+    def rule(self, op: Any) -> Rule:
+        """The rule for an ATen or edge overload, a packet, or a name such as "aten.add.Tensor"."""
+        names = lookup_names(op)
+        for name in names:
+            if rule := self.ops.get(name):
+                return rule
+        if names[0].count(".") == 1:  # A packet stands for the overloads that the table lists.
+            return next((r for n, r in self.ops.items() if n.startswith(f"{names[0]}.")), self.other_ops)
+        return self.other_ops
+
+    def runs(self, op: Any, scheme: str | None = None) -> bool:
+        """Whether the backend runs an op under a scheme (or "float"); by default, under any."""
+        native = self.rule(op).native
+        return bool(native) if scheme is None else scheme in native
+
+    def keeps(self, op: Any) -> bool:
+        """Whether an op should stay whole: the backend runs it, or its fallback beats a decomposition."""
+        return self.runs(op) or self.rule(op).keep
+
+    def preserve_ops(self) -> list[Any]:
+        """The ops that `to_edge` must not decompose, in a new list, since `to_edge` changes it."""
+        return [op for name, rule in self.ops.items() if rule.preserve for op in preservable(name)]
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"Table({self.name!r})"
+
+    __str__ = __repr__

@@ -1,0 +1,1 @@
+"""What is particular to one backend. Only these modules import `executorch.backends`, and lazily."""

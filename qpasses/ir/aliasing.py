@@ -1,0 +1,42 @@
+"""Which values change after they are computed. Graphs keep their in-place ops until `to_edge`."""
+
+from functools import cache
+from operator import getitem
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from qpasses.ir.ops import bind
+
+
+@cache
+def _aliasing(op: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The arguments that an op may return a view of, and those that it writes."""
+    schema = getattr(op, "_schema", None)
+    aliased = [argument for argument in schema.arguments if argument.alias_info] if schema else []
+    written = [] if op is torch.ops.aten.detach_.default else [a for a in aliased if a.alias_info.is_write]
+    return tuple(a.name for a in aliased), tuple(a.name for a in written)
+
+
+def overwritten(graph: Graph) -> set[Node]:
+    """The nodes whose memory a later in-place op writes, directly or through a view."""
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    if not any(_aliasing(op)[1] for op in {node.target for node in calls}):
+        return set()
+    owner: dict[Node, Node] = {}
+    views: dict[Node, list[Node]] = {}
+    stale: set[Node] = set()
+    for node in calls:
+        aliased, written = _aliasing(node.target)
+        arguments = bind(node) if aliased else {}
+        for name in written:
+            for tensor in torch.utils._pytree.tree_leaves(arguments[name]):
+                if isinstance(tensor, Node):
+                    root = owner.get(tensor, tensor)
+                    stale.update([root, *views.pop(root, ())])
+        base = arguments[aliased[0]] if aliased else node.args[0] if node.target is getitem else None
+        if isinstance(base, Node):
+            owner[node] = owner.get(base, base)
+            views.setdefault(owner[node], []).append(node)
+    return stale

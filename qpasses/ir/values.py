@@ -1,0 +1,62 @@
+"""What is known of a value without running the graph: its shape and dtype."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx import Node
+
+from qpasses.ir.ops import aten_op
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def in_dependency_order(node: Node, known: Callable[[Node], bool]) -> list[Node]:
+    """`node` and what it depends on, short of what is `known`, inputs first. Depth costs no stack."""
+    order: dict[Node, None] = {}
+    pending = [node]
+    while pending:
+        waiting = [n for n in pending[-1].all_input_nodes if n not in order and not known(n)]
+        if waiting:
+            pending += waiting
+        else:
+            order[pending.pop()] = None
+    return list(order)
+
+
+class Faker:
+    """Runs ops on fake tensors. That is most of the cost of adding a node, so equal calls run once."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self.mode = mode
+        self._results: dict[Hashable, Any] = {}
+
+    def tensor(self, real: torch.Tensor) -> Any:
+        key = "tensor", _signature(real)
+        if key not in self._results:
+            with self.mode:
+                self._results[key] = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
+        return self._results[key]
+
+    def call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        key = op, _signature(args), _signature(tuple(kwargs.items()))
+        if key not in self._results:
+            with self.mode, torch.no_grad():
+                self._results[key] = aten_op(op)(*args, **kwargs)
+        return self._results[key]
+
+    def cast(self, value: FakeTensor, dtype: torch.dtype) -> Any:
+        return self.call(torch.ops.aten.empty_like.default, (value,), {"dtype": dtype})
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        layout = (*value.shape, *value.stride())
+        symbolic = getattr(value, "_has_symbolic_sizes_strides", False)
+        return value.dtype, value.device, _signature(layout) if symbolic else layout
+    if isinstance(value, tuple | list):
+        return tuple(map(_signature, value))
+    if isinstance(value, _SYMBOLIC):
+        return value.node.expr
+    return type(value), value

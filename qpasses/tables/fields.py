@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from qpasses.errors import suggest
-from qpasses.tables.ops import canonical, find_op, op_name
+from qpasses.tables.ops import filed_name
 
 T = TypeVar("T")
 
@@ -63,12 +63,22 @@ _Family = Literal[
     "affine", "float8",
 ]  # fmt: skip
 _Meta = Literal["qnn", "arm", "samsung"]
+_TensorDType = Literal[
+    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
+]
+ConditionName = Literal[
+    "constant_sizes", "global_pool", "indices_unused", "last_dim", "no_cropping", "plain_long_strides",
+    "same_dtype", "several_inputs", "spatial_dims", "static_shapes", "stride_within_kernel",
+    "undilated_strides", "ungrouped_per_channel", "whole_scheme",
+]  # fmt: skip
 
 DType = Annotated[_DType, one_of("dtype", _DType)]
 Granularity = Annotated[_Granularity, one_of("granularity", _Granularity)]
 Family = Annotated[_Family, one_of("Q/DQ family", _Family)]
 Meta = Annotated[_Meta, one_of("meta format", _Meta)]
+TensorDType = Annotated[_TensorDType, one_of("dtype", _TensorDType)]
+Condition = Annotated[ConditionName, one_of("condition", ConditionName)]
 Name = Annotated[str, AfterValidator(fold)]
-OpName = Annotated[str, AfterValidator(lambda text: canonical(op_name(find_op(text))))]
+OpName = Annotated[str, AfterValidator(filed_name)]
 Many = Annotated[tuple[T, ...], BeforeValidator(lambda one: [one] if isinstance(one, str | dict) else one)]
 Named = Annotated[dict[str, T], BeforeValidator(_fold_keys)]

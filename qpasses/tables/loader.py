@@ -8,12 +8,12 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
 from qpasses.errors import QPassesError, suggest
 from qpasses.tables.fields import Many, Named, OpName, Section, fold
-from qpasses.tables.ops import lookup_names
-from qpasses.tables.schema import FLOAT, QUANTIZED, Backend, Rule, Scheme, Table
+from qpasses.tables.ops import argument_names, filed_name, lookup_names
+from qpasses.tables.schema import FLOAT, MEASURES, QUANTIZED, Backend, Rule, Scheme, Table
 
 TableLike: TypeAlias = str | os.PathLike[str] | Table
 
@@ -34,10 +34,23 @@ class _File(Backend):
 
     version: int = Field(alias="schema")
     extends: str | None = None
-    schemes: Named[Annotated[Scheme | None, BeforeValidator(lambda s: None if s is False else s)]] = {}
-    groups: Named[_Group] = {}
-    ops: dict[OpName, Rule] = {}
-    other_ops: Rule = Field(default_factory=Rule)
+    schemes: Named[Annotated[Scheme | None, BeforeValidator(lambda s: None if s is False else s)]] = Field(
+        default_factory=dict
+    )
+    groups: Named[_Group] = Field(default_factory=dict)
+    ops: dict[OpName, Rule] = Field(default_factory=dict)
+    defaults: Rule = Field(default_factory=Rule)
+
+    @field_validator("ops", mode="before")
+    @classmethod
+    def _each_op_once(cls, ops: Any) -> Any:
+        spellings: dict[str, str] = {}
+        for text in ops if isinstance(ops, dict) else ():
+            if fold(text) in ("aten", "torch"):  # TOML took the dots for nesting.
+                raise ValueError('Put an op\'s name in quotes, as in [ops."aten.add"].')
+            if (first := spellings.setdefault(filed_name(text), text)) != text:
+                raise ValueError(f"{first!r} and {text!r} are the same op. Merge their sections.")
+        return ops
 
     def rules(self) -> Iterator[tuple[str, tuple[str, ...], Rule]]:
         """Each rule with its key and its ops. Later ones win."""
@@ -151,15 +164,16 @@ def _given(section: Section, model: type[Section]) -> dict[str, Any]:
 def _merge(files: list[tuple[Path, _File]], path: Path) -> Table:
     facts: dict[str, Any] = {}
     schemes: dict[str, Scheme] = {}
-    other_ops: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
     rules: dict[str, dict[str, Any]] = {}
     for source, file in files:
         if file.schemes and facts.pop("any_encoding", False):
             schemes = {}  # A table that takes any encoding only suggests schemes. These are the real ones.
         facts |= {"name": source.stem, "description": ""} | _given(file, Backend)
         schemes = _merge_schemes(schemes, file, source)
-        other_ops |= _given(file.other_ops, Rule)
-        for _, ops, rule in file.rules():
+        defaults |= _given(file.defaults, Rule)
+        for key, ops, rule in file.rules():
+            _check_argument_names(rule, ops, f"{source}: {key}")
             for op in ops:
                 rules.setdefault(op, {}).update(_given(rule, Rule))
 
@@ -170,11 +184,20 @@ def _merge(files: list[tuple[Path, _File]], path: Path) -> Table:
         keys["native"] += (FLOAT,) * (FLOAT in native)
         return Rule.model_construct(**keys)
 
-    ops = {op: finish(other_ops, *(rules.get(n, {}) for n in reversed(lookup_names(op)))) for op in rules}
+    ops = {op: finish(defaults, *(rules.get(n, {}) for n in reversed(lookup_names(op)))) for op in rules}
     table: Table = _validate(
-        Table, facts | {"schemes": schemes, "ops": ops, "other_ops": finish(other_ops)}, path
+        Table, facts | {"schemes": schemes, "ops": ops, "defaults": finish(defaults)}, path
     )
     return table
+
+
+def _check_argument_names(rule: Rule, ops: tuple[str, ...], place: str) -> None:
+    """A limit on a misspelled argument would never bite."""
+    for key in ("constant", "arguments", "at_most"):
+        for name in getattr(rule, key):
+            valid = {*(MEASURES if key == "at_most" else ())}.union(*map(argument_names, ops))
+            if name not in valid:
+                raise QPassesError(f"{place}.{key}: unknown argument {name!r}. {suggest(name, valid)}")
 
 
 def _merge_schemes(inherited: dict[str, Scheme], file: _File, path: Path) -> dict[str, Scheme]:
@@ -187,7 +210,7 @@ def _merge_schemes(inherited: dict[str, Scheme], file: _File, path: Path) -> dic
             )
     schemes = {name: scheme for name, scheme in (inherited | file.schemes).items() if scheme}
     valid = [*schemes, FLOAT, QUANTIZED]
-    for key, _, rule in [*file.rules(), ("other_ops", (), file.other_ops)]:
+    for key, _, rule in [*file.rules(), ("defaults", (), file.defaults)]:
         for name in rule.native:
             if name not in valid:
                 raise QPassesError(f"{path}: {key}.native: unknown scheme {name!r}. {suggest(name, valid)}")

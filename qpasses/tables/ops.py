@@ -60,6 +60,12 @@ _SPECIAL_CASES = {
     "aten.view": "reshape reshape_as view_as flatten unflatten",
 }
 
+# Synonyms whose overloads have different names, so that a rule covers them all.
+_OVERLOADS_DIFFER = {"aten.batch_norm", "aten.log_softmax", "aten.softmax", "aten.to"}
+
+# Edge ops that people know by another name. A table that lists only that name means these too.
+USUAL_SOURCE = {"aten.convolution": "aten.conv2d", "aten._adaptive_avg_pool2d": "aten.adaptive_avg_pool2d"}
+
 
 def _invert(groups: dict[str, str]) -> dict[str, str]:
     return {n if "." in n else f"aten.{n}": head for head, names in groups.items() for n in names.split()}
@@ -86,15 +92,22 @@ def canonical(name: str) -> str:
         packet = packet.removesuffix("_")
         if packet not in ("_to_copy", "index_copy"):
             packet = packet.removesuffix("_copy")
-    return ".".join([_SYNONYM_OF.get(f"{namespace}.{packet}", f"{namespace}.{packet}"), *overload])
+    name = _SYNONYM_OF.get(f"{namespace}.{packet}", f"{namespace}.{packet}")
+    return name if name in _OVERLOADS_DIFFER else ".".join([name, *overload])
+
+
+@cache
+def own_names(op: Any) -> tuple[str, ...]:
+    """An op's canonical names: its overload's, if it is one, and its packet's."""
+    name = canonical(op_name(op))
+    return tuple(dict.fromkeys([name, ".".join(name.split(".")[:2])]))
 
 
 @cache
 def lookup_names(op: Any) -> tuple[str, ...]:
     """The names whose rule an op may follow, the most specific first."""
-    name = canonical(op_name(op))
-    packet = ".".join(name.split(".")[:2])
-    return tuple(dict.fromkeys([name, packet, _SPECIAL_CASE_OF.get(packet, packet)]))
+    names = own_names(op)
+    return (*names, _SPECIAL_CASE_OF[names[-1]]) if names[-1] in _SPECIAL_CASE_OF else names
 
 
 def find_op(text: str) -> Any:
@@ -131,8 +144,29 @@ def find_op(text: str) -> Any:
     )
 
 
+def filed_name(text: str) -> str:
+    """The canonical name of the op that a user named."""
+    return canonical(op_name(find_op(text)))
+
+
+def _overloads(name: str) -> list[Any]:
+    try:
+        op = find_op(name)
+    except ValueError:  # An in-place op need not have the functional form that it is filed under.
+        return []
+    return [getattr(op, overload) for overload in op.overloads()] if name.count(".") == 1 else [op]
+
+
+def argument_names(name: str) -> set[str]:
+    """The arguments of any overload of an op."""
+    return {argument.name for op in _overloads(name) for argument in op._schema.arguments}
+
+
 def preservable(name: str) -> list[Any]:
-    """The overloads of an op that `to_edge` can keep whole: those that neither write nor alias."""
-    op = find_op(name)
-    overloads = [getattr(op, o) for o in op.overloads()] if name.count(".") == 1 else [op]
-    return [o for o in overloads if not any(a.alias_info for a in o._schema.arguments)]
+    """The overloads of an op that `to_edge` can keep whole: those on tensors that neither write nor alias."""
+    return [
+        op
+        for op in _overloads(name)
+        if not any(a.alias_info for a in op._schema.arguments)
+        and any(str(result.type) in ("Tensor", "List[Tensor]") for result in op._schema.returns)
+    ]

@@ -6,8 +6,21 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from qpasses.errors import QPassesError, suggest
-from qpasses.tables.fields import DType, Family, Granularity, Many, Meta, Name, OpName, Section, fold
-from qpasses.tables.ops import lookup_names, preservable
+from qpasses.tables.fields import (
+    Condition,
+    DType,
+    Family,
+    Granularity,
+    Many,
+    Meta,
+    Name,
+    Named,
+    OpName,
+    Section,
+    TensorDType,
+    fold,
+)
+from qpasses.tables.ops import USUAL_SOURCE, lookup_names, own_names, preservable
 
 if TYPE_CHECKING:
     import torch
@@ -18,6 +31,9 @@ FLOAT = "float"
 """In `native`: the op runs unquantized."""
 QUANTIZED = "quantized"
 """In a file's `native`: every scheme of the table."""
+
+MEASURES = ("kernel_width", "kernel_area", "batch", "dimension")
+"""What `at_most` can bound besides arguments. `dimension` is the input's longest, the batch aside."""
 
 # Graphs hold these in a wider dtype, with a narrower range. The first is what quantizers emit.
 _STORED_AS = {
@@ -110,6 +126,20 @@ class Rule(Section):
     """Though the backend does not run it, it is better left whole than decomposed."""
     rewritten: bool = False
     """It runs only once the vendor's quantizer has rewritten it in other ops."""
+    trivial: bool = False
+    """It computes nothing, and the backend drops a delegate that holds only such ops."""
+
+    # Limits. An op that breaks one is not delegated.
+    tensor_dtypes: Many[TensorDType] = ()
+    """What its tensors may be, as the graph shows them. Empty allows all."""
+    max_rank: PositiveInt | None = None
+    constant: Many[Name] = ()
+    """Arguments that must be constants."""
+    arguments: Named[bool | int | float] = Field(default_factory=dict)
+    """Arguments that must have this value, in each element if they are lists."""
+    at_most: Named[PositiveInt] = Field(default_factory=dict)
+    """Upper bounds on arguments and on `MEASURES`."""
+    requires: Many[Condition] = ()
 
     def fuses_with(self, op: Any) -> bool:
         return any(name in self.fuses for name in lookup_names(op))
@@ -125,6 +155,10 @@ class Backend(Section):
     explicit_qdq: bool = False
     families: Many[Family] = ("per_tensor", "per_channel")
     any_encoding: bool = False
+    block_scale_bits: Annotated[int, Field(ge=1, le=32)] | None = None
+    """The backend rounds block scales to integers this wide, times one scale per channel."""
+    quantizer_mark: str = ""
+    """The backend takes a float op only if its own quantizer left this key in `meta["custom"]`."""
     extra_activations: Many[Spec] = ()
     extra_constants: Many[Spec] = ()
 
@@ -133,8 +167,8 @@ class Table(Backend):
     """What one backend reads and runs. `load_table` makes one."""
 
     schemes: Mapping[str, Scheme]
-    ops: Mapping[str, Rule] = {}
-    other_ops: Rule = Field(default_factory=Rule)
+    ops: Mapping[str, Rule] = Field(default_factory=dict)
+    defaults: Rule = Field(default_factory=Rule)
 
     @model_validator(mode="after")
     def _has_a_scheme(self) -> Self:
@@ -168,9 +202,15 @@ class Table(Backend):
         for name in names:
             if rule := self.ops.get(name):
                 return rule
+        if rule := self.ops.get(USUAL_SOURCE.get(own_names(op)[-1], "")):
+            return rule
         if names[0].count(".") == 1:  # A packet stands for the overloads that the table lists.
-            return next((r for n, r in self.ops.items() if n.startswith(f"{names[0]}.")), self.other_ops)
-        return self.other_ops
+            return next((r for n, r in self.ops.items() if n.startswith(f"{names[0]}.")), self.defaults)
+        return self.defaults
+
+    def lists(self, op: Any) -> bool:
+        """Whether an op has a rule under its own name, rather than as a case of a more general op."""
+        return any(name in self.ops for name in own_names(op))
 
     def runs(self, op: Any, scheme: str | None = None) -> bool:
         """Whether the backend runs an op under a scheme (or "float"); by default, under any."""

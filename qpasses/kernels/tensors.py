@@ -1,0 +1,73 @@
+"""What the kernels take and give: torch tensors, packed bytes, and floats on a Vulkan device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from qpasses.errors import QPassesError
+from qpasses.kernels import _native
+from qpasses.kernels.layouts import Layout, find_layout, geometry
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """The integers of a tensor of `shape`, in `layout`. `data` is their bytes, as a flat int8 tensor.
+
+    What a shader wrote stays on its device, and `data` is a copy that is fetched when first read.
+    """
+
+    data: Tensor = field(repr=False)
+    shape: tuple[int, ...]
+    layout: str
+
+    def describe(self) -> tuple[Layout, tuple[int, ...]]:
+        """The layout and the shape, checked."""
+        shape = self.shape
+        if not isinstance(shape, tuple | list) or not all(type(size) is int and size >= 0 for size in shape):
+            raise QPassesError(f"A packed shape is a tuple of sizes, not {shape!r}.")
+        return find_layout(self.layout), tuple(shape)
+
+
+def packed_bytes(packed: Packed, layout: Layout, shape: tuple[int, ...]) -> Tensor:
+    """`packed.data`, checked against its layout and shape."""
+    data = readable(packed.data, "packed.data", (torch.int8, torch.uint8))
+    nbytes = geometry(layout.name, shape)[1]
+    if data.shape != (nbytes,):
+        raise QPassesError(
+            f"Shape {list(shape)} takes a flat tensor of {nbytes} bytes in layout {layout.name!r}, but packed.data "
+            f"has shape {list(data.shape)}."
+        )
+    return data.contiguous()
+
+
+def readable(value: object, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    """`value`, if it is a tensor whose elements native code can reach through its strides."""
+    if not isinstance(value, Tensor):
+        raise QPassesError(f"{name} must be a tensor, not {type(value).__name__}.")
+    if value.dtype not in dtypes:
+        raise QPassesError(f"{name} must be {' or '.join(map(str, dtypes))}, not {value.dtype}.")
+    if not value.is_cpu:
+        raise QPassesError(f"{name} is on device '{value.device}'. Move it to the CPU.")
+    try:
+        dense = not value.is_nested and (value.untyped_storage().data_ptr() or not value.numel())
+    except RuntimeError:
+        dense = False
+    if not dense:
+        raise QPassesError(f"{name} has no dense memory of its own. Pass an ordinary strided tensor.")
+    return value.resolve_neg() if value.is_neg() else value
+
+
+def empty(shape: tuple[int, ...] | int, dtype: torch.dtype) -> Tensor:
+    try:
+        return torch.empty(shape, dtype=dtype, device=_CPU)
+    except RuntimeError as error:
+        raise QPassesError(f"There is no memory for a {dtype} result of size {shape}.") from error
+
+
+_CPU = torch.device("cpu")

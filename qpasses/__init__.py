@@ -21,7 +21,7 @@ _HOMES = {
     "Pipeline": "passes.pipeline",
     "QuantizeIO": "passes.quantize_io",
     "UnfoldQDQ": "passes.unfold_qdq",
-    "io_encodings": "passes.quantize_io",
+    "io_encodings": "analysis.io",
     "qnn_passes": "passes.qnn_passes",
     "quantize": "calibration.quantize",
     "benchmark": "diagnostics.benchmark",

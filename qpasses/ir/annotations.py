@@ -34,5 +34,10 @@ class Annotation(NamedTuple):
     """Why an op next to Q/DQ stays in float, or why a Q or DQ stays explicit."""
 
 
+def is_integer_op(node: Node) -> bool:
+    # A partition's placeholder has the annotation of the op that it stands for.
+    return node.op == "call_function" and ANNOTATION in node.meta and node.meta[ANNOTATION].integer
+
+
 def is_folded(node: Node) -> bool:
     return FOLDED in node.meta

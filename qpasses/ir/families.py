@@ -198,9 +198,11 @@ class Conversion:
         return spelled if spelled.encoding == encoding else None
 
     def inverse(self) -> "Conversion":
-        """The DQ that reads what this Q writes."""
-        op = self.in_dialect(self.family.dequantize)
-        roles = {**self.roles, "float_dtype": self.encoding.float_dtype}
+        """The DQ that reads what this Q writes, or the Q that writes what this DQ reads."""
+        op = self.in_dialect(self.family.dequantize if self.quantizes else self.family.quantize)
+        roles = {"dtype": self.encoding.dtype, **self.roles, "float_dtype": self.encoding.float_dtype}
+        if roles.get("zero_point", 0) is None:  # Only a DQ can do without.
+            roles["zero_point"] = torch.zeros_like(roles["scale"], dtype=torch.int32)
         return Conversion(op, {name: roles[role] for name, role in _roles(op).items()}, self.encoding)
 
     def in_dialect(self, op: Any) -> Any:

@@ -48,13 +48,13 @@ class Program:
         self.exported = exported
         self.facts: dict[Hashable, Any] = {}
         """Analyses of the graph as it stands, for the next pass to reuse. An edit clears them."""
-        self._modules = {target.graph: target}
+        self.modules = {target.graph: target}
         self._callers: dict[Graph, Call] = {}
         pending = [target]
         while pending:
             for call in calls_in(pending.pop()):
                 pending += call.bodies
-                self._modules |= {body.graph: body for body in call.bodies}
+                self.modules |= {body.graph: body for body in call.bodies}
                 self._callers |= {body.graph: call for body in call.bodies}
         self._inferred: dict[Node, Any] = {}
         self._conversions: dict[Any, Conversion | None] = {}
@@ -70,14 +70,14 @@ class Program:
     @property
     def graphs(self) -> list[Graph]:
         """The main graph, then every control-flow body."""
-        return list(self._modules)
+        return list(self.modules)
 
     def nodes(self) -> list[Node]:
-        return [node for graph in self._modules for node in graph.nodes]
+        return [node for graph in self.modules for node in graph.nodes]
 
     @cached_property
     def is_edge(self) -> bool:
-        return any(is_edge(node.target) for graph in self._modules for node in graph.nodes)
+        return any(is_edge(node.target) for graph in self.modules for node in graph.nodes)
 
     def user_inputs(self) -> list[Node]:
         return [node for node in self.graph.find_nodes(op="placeholder") if node.name not in self._state]
@@ -148,10 +148,13 @@ class Program:
         specs = self.exported.graph_signature.output_specs if self.exported else []
         return {spec.target for spec in specs if spec.kind != OutputKind.USER_OUTPUT}
 
+    def is_mutated(self, placeholder: Node) -> bool:
+        return placeholder.name in self._mutated or placeholder in self.overwritten(placeholder.graph)
+
     def _stored(self, node: Node) -> Any:
         """The tensor behind a placeholder or an attribute, or None if the caller passes it."""
         if node.op == "get_attr":
-            return attrgetter(str(node.target))(self._modules[node.graph])
+            return attrgetter(str(node.target))(self.modules[node.graph])
         if call := self._callers.get(node.graph):
             outer = call.captured(node)
             return self.constant(outer) if outer else None
@@ -287,6 +290,12 @@ class Program:
         """Notes that nodes or edges changed."""
         self._edited = True
         self.facts.clear()
+
+    def reload(self) -> None:
+        """Forgets all that is known, after edits that did not go through this view."""
+        fresh = Program(self.module, self.exported)
+        self.__dict__ = vars(fresh)
+        self.touch()
 
     def set_folded(self, folded: bool) -> None:
         set_guard(self.module, folded)

@@ -1,6 +1,5 @@
 """What every pass shares: it plans, then edits in place, and answers each host in that host's terms."""
 
-from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, overload
@@ -31,9 +30,9 @@ class Pass(ExportedProgramPassBase):  # type: ignore[misc]
     def __post_init__(self) -> None:
         object.__setattr__(self, "__name__", type(self).__name__)  # Pass managers log it.
 
-    @abstractmethod
     def plan(self, program: Program) -> Edit | None:
         """Reads only. Raises to refuse, or gives an edit that cannot fail, or None if there is none."""
+        raise NotImplementedError
 
     def run(self, program: Program) -> bool:
         """Applies the pass, leaving `program.commit` to the caller. True if anything changed."""

@@ -1,0 +1,68 @@
+"""Arm's meta, as its passes and its TOSA serializer read it."""
+
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from qpasses.analysis.folding import Folding
+from qpasses.backends.plain import plain_arguments
+from qpasses.errors import QPassesError
+from qpasses.ir import Conversion
+from qpasses.ir.ops import defaults
+from qpasses.ir.uses import Uses
+
+KEYS = ("input_qparams", "output_qparams", "tosa_special_dtype")
+
+
+def describe(folding: Folding, uses: Uses) -> dict[Node, dict[str, Any]]:
+    try:
+        from executorch.backends.arm._passes.quant_args import QuantArgs
+        from executorch.backends.arm.tosa.mapping import TosaSpecialDtype
+    except ImportError as error:
+        raise QPassesError(
+            f"Arm's meta needs its backend ({error}). Install the extra qpasses[ethos-u]."
+        ) from error
+
+    @cache
+    def quant_args(conversion: Conversion) -> Any:
+        _, named = plain_arguments(conversion)
+        limits = named["quant_min"], named["quant_max"], named["dtype"]
+        if "axis" not in named:
+            return QuantArgs(named["scale"], named["zero_point"], *limits)
+        return QuantArgs(
+            named["scales"].tolist(), named["zero_points"].tolist(), *limits, named["axis"], True
+        )
+
+    meta: dict[Node, dict[str, Any]] = defaultdict(dict)
+    for node, annotation in folding.annotations.items():
+        if not annotation.integer:
+            continue
+        inputs = {}
+        for position, use in zip(_positions(node), uses[node], strict=True):
+            source = folding.annotations.get(use.source)
+            read = (
+                use.chain[-1].conversion if use.dequantized else source and source.integer and source.output
+            )
+            if read and (use.dequantized or not use.chain):
+                inputs[position] = args = quant_args(read)
+                if (args.dtype, args.qmin, args.qmax) == (torch.int8, -7, 7):
+                    meta[use.source][TosaSpecialDtype.meta_key()] = TosaSpecialDtype.INT4
+        output = annotation.output
+        outputs = {0: quant_args(output)} if output and output.quantizes else {}
+        meta[node] |= {"input_qparams": inputs, "output_qparams": outputs}
+    return meta
+
+
+def _positions(node: Node) -> list[int]:
+    """The schema position of each operand. A list's elements share one."""
+    arguments = dict(enumerate(node.args))
+    if node.kwargs:
+        names = list(defaults(node.target))
+        arguments |= {names.index(name): value for name, value in node.kwargs.items()}
+    positions: list[int] = []
+    for position, argument in arguments.items():
+        torch.fx.node.map_arg(argument, lambda _: positions.append(position))  # noqa: B023
+    return positions

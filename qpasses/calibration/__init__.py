@@ -1,0 +1,1 @@
+"""From a float model and sample data to a Q/DQ graph."""

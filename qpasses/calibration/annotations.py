@@ -1,0 +1,77 @@
+"""Mends a quantizer's annotations, whoever wrote the quantizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import networkx as nx
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantizer import DerivedQuantizationSpec, SharedQuantizationSpec
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+from qpasses.calibration.graphs import is_float
+
+Site = Node | tuple[Node, Node]
+"""Where a tensor is quantized: as a node's output, or as (tensor, consumer)."""
+
+
+def tensor_at(site: Site) -> Node:
+    return site if isinstance(site, Node) else site[0]
+
+
+def owner_of(site: Site) -> Node:
+    return site if isinstance(site, Node) else site[1]
+
+
+def read_specs(module: GraphModule) -> dict[Site, Any]:
+    """Every spec, in the order in which torchao reads them."""
+    specs: dict[Site, Any] = {}
+    for node in module.graph.nodes:
+        if annotation := node.meta.get(Q_ANNOTATION_KEY):
+            specs.update({(source, node): spec for source, spec in annotation.input_qspec_map.items()})
+            specs[node] = annotation.output_qspec
+    return {site: spec for site, spec in specs.items() if spec is not None}
+
+
+def write_spec(site: Site, spec: Any) -> None:
+    annotation = owner_of(site).meta[Q_ANNOTATION_KEY]
+    if isinstance(site, Node):
+        annotation.output_qspec = spec
+    elif spec is None:
+        del annotation.input_qspec_map[site[0]]
+    else:
+        annotation.input_qspec_map[site[0]] = spec
+
+
+def remove_specs(module: GraphModule, unwanted: Callable[[Site], bool]) -> None:
+    """Leaves the unwanted sites and all integer tensors unquantized."""
+    specs = read_specs(module)
+    gone = {site for site in specs if unwanted(site) or _is_integer(tensor_at(site))}
+    for site, spec in specs.items():
+        if isinstance(spec, DerivedQuantizationSpec) and not gone.isdisjoint(spec.derived_from):
+            gone.add(site)
+    if not gone:
+        return
+    for tail in [site for site in gone if isinstance(site, Node) and len(site.all_input_nodes) == 1]:
+        # A layer that loses its fused activation needs an encoding for its own output.
+        head = tail.all_input_nodes[0]
+        fused = head not in specs and (head, tail) not in specs and not unwanted(head)
+        if fused and is_float(tail) and any((source, head) in specs for source in head.all_input_nodes):
+            write_spec(head, specs[tail])
+    specs = read_specs(module)
+    # Each group of shared encodings is led again by its first surviving site.
+    position = {site: index for index, site in enumerate(specs)}
+    shared = {site: s.edge_or_node for site, s in specs.items() if isinstance(s, SharedQuantizationSpec)}
+    for group in nx.connected_components(nx.Graph(list(shared.items()))):
+        roots = [specs[site] for site in group if site in specs and site not in shared]
+        if gone.isdisjoint(group):
+            continue
+        members = sorted((group & specs.keys()) - gone, key=position.__getitem__)
+        for site in members:
+            write_spec(site, roots[0] if site is members[0] else SharedQuantizationSpec(members[0]))
+    for site in gone:
+        write_spec(site, None)
+
+
+def _is_integer(node: Node) -> bool:
+    value = node.meta.get("val")
+    return value is not None and not isinstance(value, list | tuple) and not is_float(node)

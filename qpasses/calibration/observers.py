@@ -1,0 +1,219 @@
+"""Observers that choose the range with the least squared error, in one vectorised read per tensor.
+
+Rounding costs step**2 / 12 per value however the values are spread, so only the tails matter.
+An observer therefore keeps each side's most extreme values, and no histogram.
+"""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.observer import ObserverBase, UniformQuantizationObserverBase
+
+Array = npt.NDArray[Any]
+QParams = tuple[torch.Tensor, torch.Tensor]
+
+TAIL_SIZE = 4096
+HUGE = 1e30
+"""Values past this stand for infinity. They saturate, and do not count towards a range."""
+CLIPPING_WEIGHT = 4.0
+"""Clipping errors share a sign and hit the strongest features, so they cost more than rounding noise."""
+USEFUL_LEVELS = 4096
+"""Past this many levels, rounding is small beside the error of weights and interpolated tables."""
+
+
+class NotFiniteError(ArithmeticError):
+    """An observer saw NaN."""
+
+
+class Tail:
+    """The largest values seen."""
+
+    def __init__(self) -> None:
+        self.values: Array = np.empty(0, np.float32)
+        self._least = 0.0
+
+    def add(self, values: Array) -> None:
+        if (fresh := values[values > self._least]).size:
+            self.values = np.concatenate([self.values, fresh])
+        if self.values.size > 2 * TAIL_SIZE:
+            self.values = np.partition(self.values, -TAIL_SIZE)[-TAIL_SIZE:].copy()
+            self._least = self.values[0]
+
+    @property
+    def peak(self) -> float:
+        return float(self.values.max(initial=0))
+
+    def limits(self) -> tuple[Array, Array]:
+        """Places to clip, and the squared error that each gives on as much fresh data as was seen."""
+        values = np.sort(self.values)[::-1].astype(np.float64)
+        if values.size < 2:
+            return np.array([self.peak]), np.zeros(1)
+        # The spacing of the top values says how far the tail reaches past them, if it decays exponentially.
+        # A bounded distribution has no spacing at the top, so it gets no headroom.
+        top = min(values.size - 1, 8)
+        decay = max(values[:top].mean() - values[top], 1e-30)
+        inside = np.linspace(values[-1] if self._least else 0, values[0], 96)
+        above = np.searchsorted(-values, -inside)
+        sums, squares = (np.concatenate([[0], np.cumsum(values**power)])[above] for power in (1, 2))
+        gap = values[0] - inside
+        clipped = squares - 2 * inside * sums + above * inside**2 + gap**2 + 2 * decay * gap + 2 * decay**2
+        beyond = np.minimum(np.linspace(0, 8, 17), values[0] / decay)
+        return (
+            np.concatenate([inside, values[0] + decay * beyond]),
+            np.concatenate([clipped, 2 * decay**2 * np.exp(-beyond)]),
+        )
+
+
+class _Observer(UniformQuantizationObserverBase):  # type: ignore[misc]
+    @classmethod
+    def replacing(cls, other: Any, **changes: Any) -> Any:
+        """An observer of this kind for the same encoding as `other`."""
+        same = {name: getattr(other, name) for name in ("dtype", "qscheme", "quant_min", "quant_max")}
+        return cls(**same | {"eps": float(other.eps)} | changes)
+
+    @property
+    def levels(self) -> int:
+        return int(self.quant_max - self.quant_min)
+
+    @property
+    def symmetric(self) -> bool:
+        return self.qscheme in (torch.per_tensor_symmetric, torch.per_channel_symmetric)
+
+
+class RangeObserver(_Observer):
+    """For activations. What the graph says of the tensor can be set on the observer after it is made."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._vendor_floor = float(self.eps)
+        if self.levels > 255:  # Some vendors' least 16-bit scale wastes most bits of a small tensor.
+            self.eps.clamp_(max=2.0**-20)
+        self.below, self.above = Tail(), Tail()
+        self.count = 0
+        self.constant = False
+        """It sees the same values for every batch, so their exact range will do."""
+        self.once = False
+        """It sees a single constant."""
+        self.mask: float | None = None
+        """The tensor may hold an attention mask, which counts as no lower than minus this."""
+        self.floor, self.ceiling = -math.inf, math.inf
+        """Values past these cannot occur, or make no difference."""
+        self._qparams: QParams | None = None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.numel() and not (self.once and self.count):
+            self._add(x.detach().float().cpu().numpy().ravel("K"))
+        return x
+
+    def _add(self, values: Array) -> None:
+        # Extremes are rare, so those of interleaved blocks stand for those of the whole tensor.
+        depth = min(values.size // 512, 127) or 1
+        whole = values.size - values.size % depth
+        blocks = values[:whole].reshape(depth, -1)
+        lows, highs = (np.concatenate([ends, values[whole:]]) for ends in (blocks.min(0), blocks.max(0)))
+        low, high = lows.min(), highs.max()
+        if math.isnan(high):
+            raise NotFiniteError(self)
+        if self.mask and low < -16 * self.mask:
+            self._add(np.maximum(values, -self.mask))
+            return
+        if max(-low, high) > HUGE:
+            if (finite := values[abs(values) <= HUGE]).size:
+                self._add(finite)
+            return
+        self.below.add(-lows)
+        self.above.add(highs)
+        self.count += values.size
+        self._qparams = None
+
+    def coarsen(self, scale: float) -> None:
+        """Asks for at least this scale, though for no more than the vendor's least."""
+        self.eps.clamp_(min=min(scale, self._vendor_floor))
+        self._qparams = None
+
+    def bounds(self) -> tuple[float, float]:
+        if self.constant:
+            return max(-self.below.peak, self.floor), self.above.peak
+        lows, low_errors = _within(*self.below.limits(), -self.floor)
+        highs, high_errors = _within(*self.above.limits(), self.ceiling)
+        width = 2 * np.maximum(lows[:, None], highs) if self.symmetric else lows[:, None] + highs
+        rounding = self.count / 12 * (width / min(self.levels, USEFUL_LEVELS)) ** 2
+        errors = rounding + CLIPPING_WEIGHT * (low_errors[:, None] + high_errors)
+        low, high = np.unravel_index(errors.argmin(), errors.shape)
+        return -float(lows[low]), float(highs[high])
+
+    def calculate_qparams(self) -> QParams:
+        if self._qparams is None:
+            self._qparams = self._calculate_qparams(*torch.tensor(self.bounds()))
+        return self._qparams
+
+
+def _within(limits: Array, errors: Array, bound: float) -> tuple[Array, Array]:
+    """A tail that reaches its bound ends there, at no cost."""
+    if limits.max() < bound:
+        return limits, errors
+    return np.array([max(bound, 0.0)]), np.zeros(1)
+
+
+class WeightObserver(_Observer):
+    """For a stored, symmetric weight. It has nothing to observe: the scales are set from the tensor."""
+
+    def __init__(self, ch_axis: int | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.ch_axis = ch_axis
+        self.scale = torch.ones(1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    def calculate_qparams(self) -> QParams:
+        return self.scale, torch.zeros_like(self.scale, dtype=torch.int64)
+
+
+def symmetric_scales(rows: torch.Tensor, quant_min: int, quant_max: int) -> torch.Tensor:
+    """One scale per row. Narrow types clip where that lowers the squared error. A row of zeros gets 0."""
+    peaks = torch.maximum(rows.amax(1), -rows.amin(1)).float()
+    scales = peaks / ((quant_max - quant_min) / 2)
+    if quant_max >= 16:
+        return scales
+    # The longer the row and the fewer the levels, the more it pays to clip.
+    shortest = 0.85 if rows.shape[1] <= 128 and quant_max > 1 else 0.45 if quant_max > 1 else 0.2
+    ratios = [1.0, *torch.linspace(shortest, 1.07, round((1.07 - shortest) / 0.07)).tolist()]
+    step = max(1, 2**17 // rows.shape[1])  # Small enough to stay in cache for every trial.
+    for block, scale in zip(rows.split(step), scales.split(step), strict=True):
+        unit = block.float() / scale.clamp(min=1e-30)[:, None]
+        trials = [
+            (unit / ratio).round_().clamp_(quant_min, quant_max).mul_(ratio).sub_(unit).norm(dim=1)
+            for ratio in ratios
+        ]
+        scale *= torch.tensor(ratios)[torch.stack(trials, 1).argmin(1)]
+    return scales
+
+
+class Probe(ObserverBase):  # type: ignore[misc]
+    """Looks at a tensor during calibration, and leaves nothing in the converted graph."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+
+    def attach(self, tensor: Node, before: Node) -> Self:
+        module, name = before.graph.owning_module, f"probe_{before.name}"
+        assert module is not None
+        module.add_module(name, self)
+        with before.graph.inserting_before(before):
+            before.graph.call_module(name, (tensor,))
+        return self
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    def calculate_qparams(self) -> QParams:
+        raise TypeError("A probe quantizes nothing.")
+
+    def convert(self, module: GraphModule, node: Node) -> None:
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        module.graph.erase_node(node)

@@ -1,0 +1,159 @@
+"""What `quantize` adds to any quantizer, through torchao's hooks."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import (
+    DerivedObserverOrFakeQuantize,
+    HistogramObserver,
+    MinMaxObserver,
+    MovingAverageMinMaxObserver,
+    PerChannelMinMaxObserver,
+)
+from torchao.quantization.pt2e.quantizer import Quantizer
+
+from qpasses.calibration.annotations import Site, owner_of, remove_specs, tensor_at
+from qpasses.calibration.frozen import is_dequantize
+from qpasses.calibration.graphs import FROZEN, Layer, argument, as_layer, is_a, layers, stored
+from qpasses.calibration.masks import SoftmaxRanges
+from qpasses.calibration.observers import Probe, QParams, RangeObserver, WeightObserver
+from qpasses.calibration.overrides import Choices
+from qpasses.calibration.weights import InputMean, LayerFit
+from qpasses.ir import Program, qdq_row
+from qpasses.tables import FLOAT
+
+_STOCK_OBSERVERS = (HistogramObserver, MinMaxObserver, MovingAverageMinMaxObserver)
+
+
+class Refined(Quantizer):  # type: ignore[misc]
+    """Call `finish` between calibration and `convert_pt2e`.
+
+    With `keep_observers`, only the default histogram observer is exchanged: any other was chosen on purpose.
+    """
+
+    def __init__(self, inner: Quantizer, choices: Choices, keep_observers: bool) -> None:
+        self.inner, self.choices, self.keep_observers = inner, choices, keep_observers
+        self._fits: list[LayerFit] = []
+        self._softmaxes: list[SoftmaxRanges] = []
+
+    def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        frozen = {n.target: n.meta[FROZEN] for n in model.graph.find_nodes(op="get_attr") if FROZEN in n.meta}
+        model = self.inner.transform_for_annotation(model)
+        for node in model.graph.find_nodes(op="get_attr"):  # Retracing drops the meta of constants.
+            node.meta.pop(FROZEN, None)
+            if node.target in frozen:
+                node.meta[FROZEN] = frozen[node.target]
+        return model
+
+    def annotate(self, model: GraphModule) -> GraphModule:
+        self.inner.annotate(model)
+        remove_specs(model, self._unwanted)
+        return model
+
+    def _unwanted(self, site: Site) -> bool:
+        owner, tensor = owner_of(site), tensor_at(site)
+        if is_dequantize(tensor) or qdq_row(owner.target):
+            return True
+        if owner.op == "call_function" and self.choices(owner) == FLOAT:
+            return True
+        layer = as_layer(owner)
+        return bool(
+            layer
+            and tensor is layer.bias
+            and FROZEN in layer.weight.meta
+            and self._channel_scales(layer) is None
+        )
+
+    def _channel_scales(self, layer: Layer) -> torch.Tensor | None:
+        """The scales of a frozen weight's accumulators. Blocks have none unless the backend rounds them."""
+        encoding, bits = layer.weight.meta[FROZEN].conversion.encoding, self.choices.table.block_scale_bits
+        channels = stored(layer.weight).shape[layer.axis]
+        scale = torch.as_tensor(encoding.scale).float()
+        if encoding.granularity in ("tensor", "channel"):
+            return scale.flatten().expand(channels).contiguous()
+        return scale.reshape(len(scale), -1).amax(1) / 2**bits if bits and len(scale) == channels else None
+
+    def validate(self, model: GraphModule) -> None:
+        self.inner.validate(model)
+
+    def prepare_obs_or_fq_callback(self, model: GraphModule, observers: dict[Site, Any]) -> None:
+        self.inner.prepare_obs_or_fq_callback(model, observers)
+        sites: dict[Any, list[Site]] = {}
+        for site, observer in observers.items():
+            if observer is not None:
+                sites.setdefault(observer, []).append(site)
+        weights = {
+            (layer.weight, layer.node): layer for layer in layers(model) if layer.weight.op == "get_attr"
+        }
+        program, exchanged = Program(model), {}
+        for observer, group in sites.items():
+            if layer := next(filter(None, map(weights.get, group)), None):
+                exchanged[observer] = self._for_weight(observer, layer)
+            elif type(observer) in _STOCK_OBSERVERS[: 1 if self.keep_observers else None]:
+                exchanged[observer] = _for_activation(observer, [tensor_at(site) for site in group], program)
+        for observer, group in sites.items():
+            observers.update(dict.fromkeys(group, exchanged.get(observer, observer)))
+            if isinstance(observer, DerivedObserverOrFakeQuantize):
+                observer.obs_or_fqs = [exchanged.get(source, source) for source in observer.obs_or_fqs]
+        self._fits += [
+            _fit(layer, observers)
+            for site, layer in weights.items()
+            if isinstance(observers.get(site), WeightObserver)
+        ]
+        self._softmaxes.append(SoftmaxRanges(model, observers))
+
+    def _for_weight(self, observer: Any, layer: Layer) -> Any:
+        if FROZEN in layer.weight.meta:
+            return _FrozenWeight(self._channel_scales(layer))
+        per_channel = isinstance(observer, PerChannelMinMaxObserver)
+        stock = type(observer) in (MinMaxObserver, PerChannelMinMaxObserver) or not self.keep_observers
+        symmetric = getattr(observer, "qscheme", None) in (
+            torch.per_tensor_symmetric,
+            torch.per_channel_symmetric,
+        )
+        if stock and symmetric and observer.quant_min < 0:
+            return WeightObserver.replacing(observer, ch_axis=observer.ch_axis if per_channel else None)
+        return observer
+
+    def finish(self) -> None:
+        for softmaxes in self._softmaxes:
+            softmaxes.narrow()
+        for fit in self._fits:
+            fit.choose_scales()
+        for fit in self._fits:
+            fit.fit_bias()
+
+
+class _FrozenWeight(Probe):
+    """Leaves the weight as it is, and tells the bias its scales."""
+
+    def __init__(self, scale: torch.Tensor | None) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def calculate_qparams(self) -> QParams:
+        assert self.scale is not None
+        return self.scale, torch.zeros_like(self.scale, dtype=torch.int64)
+
+
+def _for_activation(stock: Any, tensors: list[Node], program: Program) -> Any:
+    if stock.is_dynamic or stock.quant_max - stock.quant_min >= 2**16:
+        return stock
+    observer = RangeObserver.replacing(stock)
+    observer.constant = all(map(program.is_constant, tensors))
+    observer.once = observer.constant and len(set(tensors)) == 1
+    # A backend that fuses a clamp leaves it to the range, so headroom must not pass it.
+    tops = [argument(t, "max_val") for t in tensors if is_a(t, "aten.hardtanh")]
+    observer.ceiling = max((6.0 if top is None else top for top in tops), default=observer.ceiling)
+    return observer
+
+
+def _fit(layer: Layer, observers: dict[Site, Any]) -> LayerFit:
+    if layer.bias and (layer.bias.op != "get_attr" or len(layer.bias.users) > 1):
+        layer = Layer(layer.node, layer.input, layer.weight, None)
+    rank = stored(layer.weight).dim()
+    mean = InputMean(rank - 2).attach(layer.input, layer.node) if layer.bias and rank >= 2 else None
+    source = observers.get((layer.input, layer.node))
+    static = source is not None and not getattr(source, "is_dynamic", False)
+    return LayerFit(layer, source if static else None, observers[layer.weight, layer.node], mean)

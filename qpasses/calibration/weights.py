@@ -1,0 +1,98 @@
+"""Settles each layer's weight scales and bias, once the range and mean of its input are known."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx.node import map_arg
+
+from qpasses.calibration.graphs import Layer, store, stored
+from qpasses.calibration.observers import Probe, RangeObserver, WeightObserver, symmetric_scales
+
+_BIAS_LIMIT = 2.0**30
+"""Half of int32, so that the accumulator has room for the products too."""
+
+
+class InputMean(Probe):
+    """The mean of each input channel of a layer."""
+
+    def __init__(self, spatial_rank: int) -> None:
+        super().__init__()
+        self.spatial = tuple(range(-spatial_rank, 0))
+        self.extent: tuple[int, ...] = ()
+        self.totals: dict[str, Any] = {"rows": 0, "sum": 0.0, "squares": 0.0}
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.numel():
+            self.extent = x.shape[x.dim() - len(self.spatial) :]
+            rows = x.mean(self.spatial, dtype=torch.float32) if self.spatial else x.float()
+            rows = rows.reshape(-1, rows.shape[-1])
+            self.totals["rows"] += len(rows)
+            self.totals["sum"] += rows.sum(0)
+            self.totals["squares"] += float(rows.norm()) ** 2
+        return x
+
+    def estimate(self) -> torch.Tensor | None:
+        """A constant input at the mean, shrunk towards zero as far as it may be chance (James-Stein)."""
+        count = self.totals["rows"]
+        if count < 2:
+            return None
+        mean: torch.Tensor = self.totals["sum"] / count
+        power = float(mean.square().sum())
+        noise = (self.totals["squares"] / count - power) / (count - 1)
+        if not power > 2 * noise:
+            return None
+        return (
+            (mean * (1 - noise / power)).reshape(1, -1, *[1] * len(self.extent)).expand(1, -1, *self.extent)
+        )
+
+
+@dataclass(frozen=True)
+class LayerFit:
+    layer: Layer
+    input: Any
+    """The observer of the input, if it has calibrated parameters."""
+    weight: WeightObserver
+    mean: InputMean | None
+
+    def choose_scales(self) -> None:
+        weight, observer = stored(self.layer.weight), self.weight
+        rows = weight.reshape(1, -1) if observer.ch_axis is None else weight.movedim(observer.ch_axis, 0)
+        scale = symmetric_scales(rows.reshape(len(rows), -1), observer.quant_min, observer.quant_max)
+        # Requantization has a limited range of multipliers, which a dead channel would leave.
+        least = min(float(observer.eps), float(scale.max()) / 1024) or float(observer.eps)
+        observer.scale = scale.clamp(min=least)
+        if isinstance(self.input, RangeObserver) and self.layer.bias:
+            # A 16-bit input can spare a few bits for the bias more easily than the weights can.
+            self.input.coarsen(float((self._bias_products() / observer.scale).median()))
+
+    def fit_bias(self) -> None:
+        """Widens the scales until the bias fits its integers, and takes the mean rounding error out of it."""
+        if self.layer.bias is None:
+            return
+        if self.input is not None:
+            input_scale, _ = self.input.calculate_qparams()
+            self.weight.scale = torch.maximum(self.weight.scale, self._bias_products() / input_scale)
+        if self.mean and (mean := self.mean.estimate()) is not None:
+            bias = stored(self.layer.bias)
+            store(self.layer.bias, (bias - self._mean_error(mean)).to(bias.dtype))
+
+    def _bias_products(self) -> torch.Tensor:
+        """The least product of input scale and weight scale that holds the bias."""
+        assert self.layer.bias is not None
+        products: torch.Tensor = stored(self.layer.bias).float().abs() / _BIAS_LIMIT
+        return products if products.shape == self.weight.scale.shape else products.max()
+
+    def _mean_error(self, mean: torch.Tensor) -> torch.Tensor:
+        weight, observer, node = stored(self.layer.weight).float(), self.weight, self.layer.node
+        scale = observer.scale.reshape(-1, *[1] * (weight.dim() - 1 - (observer.ch_axis or 0)))
+        error = (
+            (weight * (1 / scale))
+            .round_()
+            .clamp_(observer.quant_min, observer.quant_max)
+            .mul_(scale)
+            .sub_(weight)
+        )
+        options, keywords = map_arg((node.args[3:], node.kwargs), lambda _: None)
+        output: torch.Tensor = node.target(mean, error, None, *options, **keywords)  # type: ignore[operator]
+        return output.reshape(output.shape[1], -1).mean(1)

@@ -132,9 +132,9 @@ class _Analysis:
         for use in self.uses[node]:
             if not use.chain and use.source not in self.unconverted and self._is_float_operand(use):
                 return f"its operand {use.source.name!r} is not quantized"
-        if self.readers.get(node) and node not in self.stored and node not in self.unconverted:
-            if holds_floats(self.program.val(node)):
-                return "its result is also read in float, or in more than one encoding"
+        quantized = node in self.stored or node in self.unconverted
+        if not quantized and self.readers.get(node) and holds_floats(self.program.val(node)):
+            return "its result is also read in float, or in more than one encoding"
         return self._format_fault(node) if self.scope != "use" else None
 
     def _op_fault(self, op: Any) -> str | None:

@@ -32,7 +32,7 @@ class IOEncodings(Mapping[str, Encoding]):
         return len(self.inputs) + len(self.outputs)
 
     def constant_methods(self) -> dict[str, Any]:
-        """For `constant_methods=`: `x_scale`, `x_zero_point`, `x_quant_min` and `x_quant_max` for each `x`."""
+        """For `constant_methods=`: each `x` gives `x_scale`, `x_zero_point`, `x_quant_min`, `x_quant_max`."""
         fields = "scale", "zero_point", "quant_min", "quant_max"
         return {f"{name}_{field}": getattr(self[name], field) for name in self for field in fields}
 
@@ -46,7 +46,8 @@ def io_encodings(program: Any) -> IOEncodings:
     if hasattr(program, "exported_program") and hasattr(program, "methods"):
         program = {method: program.exported_program(method) for method in sorted(program.methods)}
     methods = program if isinstance(program, Mapping) else {"forward": program}
-    inputs, outputs = {}, {}
+    inputs: dict[str, Encoding] = {}
+    outputs: dict[str, Encoding] = {}
     for method, target in methods.items():
         prefix = f"{method}_" if len(methods) > 1 else ""
         found = read_encodings(Program(target))
@@ -87,7 +88,7 @@ def named_outputs(program: Program) -> dict[str, tuple[int, Use | None]]:
     returned = [next(uses) if isinstance(value, Node) else (-1, None) for value in program.outputs()]
     positions = program.user_outputs()
     taken = {node.name for node in program.user_inputs()}
-    named = {}
+    named: dict[str, tuple[int, Use | None]] = {}
     for index, (position, key) in enumerate(
         zip(positions, _output_keys(program, len(positions)), strict=True)
     ):

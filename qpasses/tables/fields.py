@@ -69,7 +69,7 @@ _TensorDType = Literal[
 ConditionName = Literal[
     "constant_sizes", "global_pool", "indices_unused", "last_dim", "no_cropping", "plain_long_strides",
     "same_dtype", "several_inputs", "spatial_dims", "static_shapes", "stride_within_kernel",
-    "undilated_strides", "ungrouped_per_channel", "whole_scheme",
+    "undilated_strides", "ungrouped_per_channel",
 ]  # fmt: skip
 
 DType = Annotated[_DType, one_of("dtype", _DType)]

@@ -44,6 +44,15 @@ _STORED_AS = {
     "int48": ("int32", "int64"),
 }
 
+# An encoding goes by its simplest granularity: per-channel scales of a single channel are per-tensor ones.
+_WRITTEN_AS = {
+    "tensor": ("tensor", "channel", "token", "group", "block"),
+    "channel": ("channel", "token", "group", "block"),
+    "token": ("token", "block"),
+    "group": ("group", "block"),
+    "block": ("block",),
+}
+
 
 class Spec(Section):
     """A kind of encoding."""
@@ -86,7 +95,7 @@ class Spec(Section):
     def matches(self, encoding: "Encoding") -> bool:
         return (
             self.holds(encoding)
-            and encoding.granularity in self.granularity
+            and any(g in self.granularity for g in _WRITTEN_AS[encoding.granularity])
             and (not self.symmetric or encoding.symmetric)
         )
 
@@ -140,6 +149,8 @@ class Rule(Section):
     at_most: Named[PositiveInt] = Field(default_factory=dict)
     """Upper bounds on arguments and on `MEASURES`."""
     requires: Many[Condition] = ()
+    whole_scheme: bool = False
+    """With a quantized weight it cannot run in float: the rest must be quantized too."""
 
     def fuses_with(self, op: Any) -> bool:
         return any(name in self.fuses for name in lookup_names(op))
@@ -185,12 +196,12 @@ class Table(Backend):
         raise QPassesError(f"Table {self.name!r} has no scheme {name!r}. {suggest(name, self.schemes)}")
 
     def specs(self, constant: bool) -> tuple[Spec, ...]:
-        """Each kind of encoding that the backend takes on a constant, or on an activation."""
-        specs = [s.activation for s in self.schemes.values() if s.activation] + [*self.extra_activations]
+        """Each kind of fixed encoding that the backend takes on a constant, or on an activation."""
+        schemes = self.schemes.values()
+        specs = [*(s.activation for s in schemes if s.activation and s.static), *self.extra_activations]
         if constant:
-            specs = [spec for spec in specs if not spec.dynamic] + [*self.extra_constants]
-            specs += [spec for s in self.schemes.values() for spec in (s.weight, s.bias)]
-        return tuple(specs)
+            specs += [*(spec for s in schemes for spec in (s.weight, s.bias)), *self.extra_constants]
+        return tuple(dict.fromkeys(specs))
 
     def accepts(self, encoding: "Encoding", constant: bool) -> bool:
         """Whether the backend takes an encoding on a constant, or on an activation, under any scheme."""

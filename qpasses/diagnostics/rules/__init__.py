@@ -1,0 +1,1 @@
+"""The rules of `check`. Each file turns one kind of trouble into `Problem`s."""

@@ -1,0 +1,90 @@
+"""Programs that lower without complaint and then compute the wrong values."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qpasses.analysis import Dataflow, shared_encodings
+from qpasses.diagnostics.rules.encodings import matching_schemes, weight_of
+from qpasses.diagnostics.rules.problem import Problem
+from qpasses.ir import Encoding, bind
+
+Problems = Iterator[tuple[Node, Problem]]
+
+# A block scale that moves by less adds less noise than 4-bit weights have already.
+_HARMLESS_ROUNDING = 0.01
+
+
+def unshared_encodings(flow: Dataflow) -> Problems:
+    for group in shared_encodings(flow):
+        for node in group.conflicts:
+            encodings = filter(None, map(flow.encoding, flow.dequantizers(node) + flow.quantizers(node)))
+            found = dict.fromkeys(f"({e.scale:.6g}, {e.zero_point})" for e in encodings if not e.block)
+            yield (
+                node,
+                Problem(
+                    "shared-encoding",
+                    "Its operands and results must share one encoding, and they differ.",
+                    "Tie them with a SharedQuantizationSpec, as qp.quantize does.",
+                    f"scales and zero points {', '.join(found)}; {len(group.ops)} op(s) are tied together here",
+                ),
+            )
+
+
+def overflowing_biases(flow: Dataflow) -> Problems:
+    """A bias is added in steps of input scale times weight scale, so tiny weights push it out of range."""
+    for node in flow.ops:
+        weight = weight_of(node)
+        bias = bind(node)["bias"] if weight else None
+        if bias and flow.program.is_constant(bias) and (count := _overflows(flow, node, bias)):
+            yield (
+                node,
+                Problem(
+                    "bias-overflow",
+                    "Its bias does not fit the accumulator at input scale times weight scale, and saturates.",
+                    "Widen the weight scale of those channels until it fits, as qp.quantize does.",
+                    f"in {count} channel(s)",
+                ),
+            )
+
+
+def _overflows(flow: Dataflow, node: Node, bias: Node) -> int:
+    program, inputs = flow.program, flow.dequantizers(node)
+    if bias in inputs and (stored := flow.encoding(bias)) and stored.bits >= 32:
+        steps = program.constant(program.input_of(bias)).double()
+        return int((steps.abs() >= stored.quant_max).sum())
+    x, weight = (flow.encoding(n) if n in inputs else None for n in (program.input_of(node), weight_of(node)))
+    schemes = matching_schemes(flow, node) if x and weight else []
+    if not x or not weight or not schemes or x.block or weight.granularity not in ("tensor", "channel"):
+        return 0
+    values: Tensor = program.constant(bias).detach().double()
+    step = x.scale * torch.as_tensor(weight.scale).double().flatten()
+    step = step.repeat(len(values) // len(step))  # A grouped transposed convolution repeats its scales.
+    return int((values.abs() > step * flow.table.schemes[schemes[0]].bias.quant_max).sum())
+
+
+def rounded_block_scales(flow: Dataflow) -> Problems:
+    if (bits := flow.table.block_scale_bits) is None:
+        return
+    for node in flow.ops:
+        weight = weight_of(node)
+        encoding = flow.encoding(weight) if weight and weight in flow.dequantizers(node) else None
+        if encoding and encoding.granularity in ("group", "block"):
+            if (error := _rounding_error(encoding, bits)) > _HARMLESS_ROUNDING:
+                yield (
+                    node,
+                    Problem(
+                        "block-scales",
+                        f"The backend rounds its block scales to {bits} bits, so it will differ from the Q/DQ graph.",
+                        f"Make each block's scale a multiple of 1/{1 << bits} of its channel's largest.",
+                        f"scales move by up to {error:.0%}",
+                    ),
+                )
+
+
+def _rounding_error(encoding: Encoding, bits: int) -> float:
+    scales = torch.as_tensor(encoding.scale).float().flatten(1)
+    step = scales.amax(dim=1, keepdim=True) / (1 << bits)
+    return float(((scales / step).round().clamp(min=1) * step / scales - 1).abs().max())

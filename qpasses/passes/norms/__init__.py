@@ -1,0 +1,1 @@
+"""Norms: how to read each spelling of one, and the forms in which to rebuild it."""

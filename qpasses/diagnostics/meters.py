@@ -1,0 +1,45 @@
+"""Each meter makes a call, and gives its result and what it cost."""
+
+import gc
+import time
+import tracemalloc
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+
+def seconds(call: Callable[[], Any]) -> tuple[Any, float]:
+    # A collection costs as much as the whole heap, and would land on whichever pass came next.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        start = time.perf_counter()
+        return call(), time.perf_counter() - start
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def peak_bytes(call: Callable[[], Any]) -> tuple[Any, float]:
+    """The peak of Python's allocations plus that of tensors', which Python does not see."""
+    # The newer profiler writes to stderr each time that it starts or stops.
+    memory_only = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(memory_only)
+    tracing = tracemalloc.is_tracing()
+    try:
+        tracemalloc.start()
+        tracemalloc.reset_peak()
+        held, _ = tracemalloc.get_traced_memory()
+        result = call()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        if not tracing:
+            tracemalloc.stop()
+        threads = torch.autograd._disable_profiler_legacy()
+    tensors = (
+        max(accumulate((event.cpu_memory_usage() for event in events), initial=0)) for events in threads
+    )
+    return result, peak - held + sum(tensors)

@@ -1,0 +1,159 @@
+"""A quantized graph cut into layers: the ops that one call of one module runs itself, and their Q/DQ."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import getitem
+from typing import Any, Literal, NamedTuple
+
+from torch.fx import Node
+
+from qpasses.analysis import Dataflow
+from qpasses.analysis.dataflow import is_dequantize, is_quantize
+
+
+class Call(NamedTuple):
+    """The `count`th call of a module, from 1. An op that the root runs itself is named after its node."""
+
+    name: str
+    count: int = 0
+
+
+class Place(NamedTuple):
+    """Where the float model has a tensor: going into or out of a module, or out of a torch function."""
+
+    call: Call
+    side: Literal["in", "out", "function"]
+
+
+class Calls:
+    """The module calls that each op is inside, outermost first, without the root.
+
+    `canonical` gives one name to a module that has several.
+    """
+
+    def __init__(self, nodes: Iterable[Node], canonical: Callable[[str], str] = str) -> None:
+        self.counts: Counter[str] = Counter()
+        self.paths: dict[Call, str] = {}
+        """The name by which each call reached its module, which is the one that `overrides` matches."""
+        self.stacks: dict[Node, tuple[Call, ...]] = {}
+        known: dict[str, Call] = {}
+        for node in nodes:
+            stack = node.meta.get("nn_module_stack") or {}
+            keys = [key for key, (path, _) in stack.items() if path and "_empty_nn_module_stack" not in path]
+            for key in keys:
+                if key not in known:
+                    self.counts[name := canonical(stack[key][0])] += 1
+                    known[key] = Call(name, self.counts[name])
+                    self.paths[known[key]] = stack[key][0]
+            self.stacks[node] = tuple(known[key] for key in keys)
+
+    def places(self, op: Node, readers: Iterable[Node]) -> list[Place]:
+        """Where the float model may have an op's result, the surest first."""
+        own, others = self.stacks.get(op, ()), [self.stacks.get(reader, ()) for reader in readers]
+        places = [Place(stack[-1], "in") for stack in others if stack and stack[-1] not in own]
+        if own and any(own[-1] not in stack for stack in others):
+            places.append(Place(own[-1], "out"))
+        if not places and (function := op.meta.get("torch_fn")):
+            places.append(Place(Call(function[0]), "function"))
+        return list(dict.fromkeys(places))
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A value that leaves its layer."""
+
+    places: list[Place]
+    readers: set[Call]
+    output: int | None
+    """Its position among the graph's outputs."""
+
+
+class Layers:
+    def __init__(self, flow: Dataflow, canonical: Callable[[str], str]) -> None:
+        self.flow = flow
+        program = flow.program
+        self.nodes = [
+            node
+            for node in program.graph.nodes
+            if node.op in ("call_function", "call_module") and not program.is_constant(node)
+        ]
+        """What has to run for each batch."""
+        self.rounded = {
+            dq: program.input_of(q)
+            for q in self.nodes
+            if is_quantize(q) and all(map(is_dequantize, q.users))
+            for dq in q.users
+        }
+        """For the DQ of each Q/DQ pair on an activation, the Q's input."""
+        self._ops = dict.fromkeys(flow.ops)
+        ops = [node for node in self.nodes if node in self._ops or node.target is getitem]
+        self.calls = Calls(ops, canonical)
+        self.owner: dict[Node, Call] = {}
+        self._assign_ops(ops)
+        self._assign_roundings()
+        outputs = {node: i for i, node in enumerate(program.outputs()) if isinstance(node, Node)}
+        self.exits = {
+            node: Exit(self.calls.places(self._op(node), readers), others, outputs.get(node))
+            for node, call in self.owner.items()
+            for readers in [self._readers(node)]
+            for others in [{self.owner.get(user, Call("")) for user in self._next(node)} - {call}]
+            if others
+        }
+
+    def name(self, call: Call) -> str:
+        return self.calls.paths.get(call, call.name)
+
+    def _assign_ops(self, ops: list[Node]) -> None:
+        stacks = self.calls.stacks
+        for node in reversed(ops):
+            # Vendors' decompositions lose the module on some of their nodes.
+            if not stacks[node] and _exported_name(node) is None:
+                stacks[node] = next((stacks[n] for n in self._readers(node) if n in stacks), ())
+        for node in ops:
+            head = self.flow.program.input_of(node) if node.target is getitem else self.flow.head(node)
+            if head in self.owner:
+                self.owner[node] = self.owner[head]
+            elif node.target is not getitem:
+                self.owner[node] = stacks[node][-1] if stacks[node] else Call(_exported_name(node) or node.name)
+
+    def _assign_roundings(self) -> None:
+        """A Q belongs to the quantized op that it follows. Any other is there for its reader's sake."""
+        for dq, source in self.rounded.items():
+            static = self.flow.encoding(dq) is not None
+            producer = self.owner.get(self._op(dq))
+            readers = (self.owner[reader] for reader in self._readers(dq) if reader in self.owner)
+            own = producer if static and self._is_quantized(source) else next(readers, producer)
+            if own:
+                self.owner[dq] = own
+
+    def _is_quantized(self, node: Any) -> bool:
+        node = node.args[0] if node.target is getitem else node
+        if node not in self._ops or node not in self.owner:
+            return False
+        head = self.flow.head(node)
+        return bool(self.flow.dequantizers(head)) and not self.flow.float_operands(head)
+
+    def _op(self, node: Node) -> Node:
+        """The op whose result a node holds, rounded or not."""
+        while node in self.rounded:
+            node = self.rounded[node]
+        return node
+
+    def _next(self, node: Node) -> list[Node]:
+        """The ops and roundings that read a node's values, and the output."""
+        users = (n for user in node.users for n in (user.users if is_quantize(user) else [user]))
+        return [n for n in users if n in self._ops or n in self.rounded or n.op == "output" or n.target is getitem]
+
+    def _readers(self, node: Node) -> list[Node]:
+        return [n for user in self._next(node) for n in (self._readers(user) if user in self.rounded else [user])]
+
+
+def _exported_name(node: Node) -> str | None:
+    """A node's name before the quantizer's passes rewrote it, which `overrides` accepts."""
+    sources = node.meta.get("from_node")
+    if not sources:
+        return node.name
+    while sources and sources[0].pass_name != "ExportedProgram.module()":
+        sources = sources[0].from_node
+    return sources[0].name if sources else None

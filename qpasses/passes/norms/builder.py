@@ -44,6 +44,9 @@ class NormBuilder:
             node.meta["custom"] = dict(self._custom)
         return node
 
+    def constant(self, tensor: Tensor) -> Node:
+        return self._builder.constant(tensor, "norm")
+
     def mul(self, left: Node, right: Node | float | Tensor) -> Node:
         return self(aten.mul.Tensor, left, self._operand(right))
 
@@ -56,7 +59,7 @@ class NormBuilder:
     def _operand(self, value: Node | float | Tensor) -> Node | float:
         if isinstance(value, float) and self.program.is_edge:  # The edge dialect takes no numbers here.
             value = torch.tensor(value, dtype=self.norm.compute_dtype)
-        return self._builder.constant(value, "norm") if isinstance(value, Tensor) else value
+        return self.constant(value) if isinstance(value, Tensor) else value
 
     # Statistics
 

@@ -57,10 +57,10 @@ def without_statistics(build: NormBuilder) -> Result:
         return _stored(build, *build.norm.running)
     if may_be_quantized(build) and all(map(build.table.runs, _GUARDED_OPS)):
         return _guarded(build)
-    return _plain(build)
+    return plain(build)
 
 
-def _plain(build: NormBuilder) -> Result:
+def plain(build: NormBuilder) -> Result:
     def mean_of(x: Node) -> Node:
         if build.table.runs("aten.mean"):
             return build(aten.mean.dim, x, build.dims(x), True)

@@ -18,6 +18,7 @@ _HOMES = {
     "FoldQDQ": "passes.fold_qdq",
     "InsertIOQDQ": "passes.insert_io_qdq",
     "LegalizeQDQ": "passes.legalize_qdq",
+    "NormQuantizer": "calibration.norms",
     "Pipeline": "passes.pipeline",
     "QuantizeIO": "passes.quantize_io",
     "UnfoldQDQ": "passes.unfold_qdq",

@@ -1,6 +1,5 @@
 """Exporting, running and comparing the programs that tests work on."""
 
-
 import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401  (registers the embedding ops)
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge
@@ -12,17 +11,20 @@ from qpasses.ir import Program, qdq_row
 from tests.cases import CASES, Fn, kwargify
 
 
+def edge_form(program, preserve=()):
+    config = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=list(preserve))
+    return to_edge(program, compile_config=config).exported_program()
+
+
 def export(model, inputs, dynamic_shapes=None, form="aten", preserve=()):
-    """The model as an "aten" or "edge" ExportedProgram, or as a GraphModule: "module" or "keywords"."""
-    program = torch.export.export(
-        Fn(model) if not isinstance(model, torch.nn.Module) else model, inputs, dynamic_shapes=dynamic_shapes
-    )
+    """A Module, or a function of `(self, *inputs)`, as an "aten" or "edge" program, or as a "module"."""
+    model = model if isinstance(model, torch.nn.Module) else Fn(model)
+    program = torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
     if form == "edge":
-        config = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=list(preserve))
-        return to_edge(program, compile_config=config).exported_program()
-    if form == "aten":
-        return program
-    return kwargify(program.module()) if form == "keywords" else program.module()
+        return edge_form(program, preserve)
+    if form == "keywords":
+        return kwargify(program.module())
+    return program.module() if form == "module" else program
 
 
 def case(name, form="aten", preserve=()):

@@ -65,8 +65,6 @@ class Folding:
             return "no integer op on the backend is there to take it over"
         if not first.quantizes and (len(stages) > 1 or not self.program.is_constant(use.source)):
             return "the backend's meta has no integer inputs, and no requantized weights"
-        if first.quantizes and first.encoding.block and self.program.is_constant(use.source):
-            return "the backend quantizes float weights per tensor only; convert with fold_quantize=True"
         if len(stages) > 2 or use.reinterprets or any(s.conversion.encoding.block for s in stages[1:]):
             return "the backend's meta holds one requantization, per tensor"
         if (use.source, use.consumer) in self._read_two_ways:

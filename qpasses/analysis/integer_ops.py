@@ -50,7 +50,7 @@ def holds_floats(value: Any) -> bool:
 
 
 @cache
-def _moves(op: Any) -> bool:
+def only_moves(op: Any) -> bool:
     return isinstance(aten_op(op), OpOverload) and lookup_names(op)[-1] in _MOVES and "dropout" not in str(op)
 
 
@@ -92,7 +92,7 @@ class _Analysis:
 
     def _find_unconverted(self) -> None:
         for node, operands in self.uses.items():
-            if node.op == "call_function" and _moves(node.target) and self._is_read_as_is(node):
+            if node.op == "call_function" and only_moves(node.target) and self._is_read_as_is(node):
                 data = operands[0]
                 if data.dequantized or data.source in self.unconverted:
                     self._pass_on(node, data.dequantized or self.unconverted[data.source])
@@ -103,11 +103,16 @@ class _Analysis:
             ends = [c for c in consumers if c in self.stored or c in self.unconverted]
             if ends and all(consumer.target is getitem for consumer in consumers):
                 self.unconverted[node] = None
-            elif len(consumers) == 1 and ends and _moves(ends[0].target):
+            elif len(consumers) == 1 and ends and only_moves(ends[0].target):
                 end = self.stored.get(ends[0])
                 self._pass_on(node, end.encoding if end else self.unconverted[ends[0]])
-            elif len(consumers) == 1 and ends and self.table.rule(node.target).fuses_with(ends[0].target):
+            elif len(consumers) == 1 and ends and self._fuses(node, ends[0]):
                 self.unconverted[node] = None
+
+    def _fuses(self, node: Node, activation: Node) -> bool:
+        while node.op == "call_function" and only_moves(node.target):  # `to_edge` puts a view after a linear.
+            node = self.program.input_of(node)
+        return node.op == "call_function" and self.table.rule(node.target).fuses_with(activation.target)
 
     def _is_read_as_is(self, node: Node) -> bool:
         readers = self.readers.get(node, ())

@@ -12,7 +12,7 @@ from qpasses.ir import Encoding, Program
 from qpasses.ir.uses import Use, agreed_conversion, each, trace
 
 RECORD = "qpasses_io"
-"""The key in `GraphModule.meta` that keeps the encodings once a delegate has swallowed the Q/DQ."""
+"""The key, in the output node's `meta`, that keeps the encodings once a delegate has swallowed the Q/DQ."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def io_encodings(program: Any) -> IOEncodings:
 
 
 def read_encodings(program: Program) -> IOEncodings:
-    recorded = program.module.meta.get(RECORD, IOEncodings({}, {}))
+    recorded = program.graph.output_node().meta.get(RECORD, IOEncodings({}, {}))
     inputs = {name: agreed_conversion(uses) for name, (_, uses) in named_inputs(program).items()}
     outputs = {
         name: use.chain[-1].conversion

@@ -14,10 +14,11 @@ def stored_values(folding: Folding, uses: Uses) -> dict[Node, Conversion]:
     """Each node that the backend should take for a quantized tensor, and how it is stored."""
     stored = {}
     for node, annotation in folding.annotations.items():
-        if annotation.integer and annotation.output:
-            stored[node] = annotation.output
+        output = annotation.output
+        if output and output.quantizes:
+            stored[node] = output
             if node.target is getitem:  # The backend builds the op, and skips the getitem.
-                stored[folding.program.input_of(node)] = annotation.output
+                stored[folding.program.input_of(node)] = output
     for use in each(uses):
         if not use.chain or not use.reads_values:
             continue

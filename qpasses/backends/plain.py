@@ -8,7 +8,7 @@ from qpasses.ir import FAMILIES, Conversion, edge_op
 
 
 def plain_arguments(conversion: Conversion) -> tuple[Any, dict[str, Any]]:
-    """An edge op and its arguments by name: per tensor or per channel if it can be, else as it was spelled."""
+    """An edge op and its arguments by name: per tensor or per channel if it can be, else as spelled."""
     encoding = conversion.encoding
     named: dict[str, Any] = {"scale": encoding.scale, "zero_point": encoding.zero_point}
     family = FAMILIES["per_tensor"]

@@ -5,6 +5,7 @@ Importing that backend can start an SDK download, so the keys are spelled out he
 
 from collections import defaultdict
 from functools import cache
+from operator import getitem
 from typing import Any
 
 from torch.fx import Node
@@ -12,6 +13,7 @@ from torch.fx import Node
 from qpasses.analysis.folding import Folding
 from qpasses.backends.per_node import requantized, stored_values
 from qpasses.backends.plain import plain_arguments
+from qpasses.errors import QPassesError
 from qpasses.ir import Conversion, qdq_row
 from qpasses.ir.uses import Use, Uses, each
 from qpasses.ir.values import in_dependency_order
@@ -24,24 +26,37 @@ _WEIGHTED = ("aten.convolution", "aten.linear")  # These also take a quantized w
 def describe(folding: Folding, uses: Uses) -> dict[Node, dict[str, Any]]:
     meta: dict[Node, dict[str, Any]] = defaultdict(dict)
     attrs = cache(_attrs)
-    for node, conversion in stored_values(folding, uses).items():
+    program, stored = folding.program, stored_values(folding, uses)
+    for node, conversion in stored.items():
+        if conversion.quantizes and conversion.encoding.block and program.is_constant(node):
+            raise QPassesError(
+                f"Node {node.name!r} is a float weight with a Q per {conversion.encoding.granularity}, which "
+                "QNN's builders cannot apply. Use convert_pt2e(..., fold_quantize=True)."
+            )
         meta[node]["quant_attrs"] = dict(attrs(conversion))
     for use in requantized(uses):
         encoding = attrs(use.chain[-2].conversion)["encoding"]
         by_consumer = meta[use.source].setdefault("requantize", {})
         by_consumer[use.consumer.name] = {**attrs(use.chain[-1].conversion), "encoding": encoding}
-    # The preprocess step erases every Q/DQ inside a delegate. That is right for a weight's alone.
-    explicit = [
-        (node, _is_delegated_weight(folding, use)) for use in each(uses) for node in use.nodes if node
+
+    # A float op whose result is quantized runs outside, and the next delegate quantizes its input.
+    floats = [
+        n for n in stored if n in uses and n.op == "call_function" and not folding.annotations[n].integer
     ]
-    outside = {node for node, inside in explicit if not inside}
+    outside = {
+        program.input_of(n) if n.target is getitem else n for n in floats if not program.is_constant(n)
+    }
+    # The preprocess step erases every Q/DQ inside a delegate, which is right for a weight's alone.
     outside.update(node for node in uses if qdq_row(node.target))
-    for node, _ in explicit:
-        if node not in outside:
-            for part in in_dependency_order(node, lambda n: n.op != "call_function"):
-                meta[part]["bypass_node"] = True
+    explicit = [(node, use) for use in each(uses) for node in use.nodes if node]
+    outside.update(
+        [n for n, use in explicit if use.consumer in outside or not _is_weight_of_op(folding, use)]
+    )
     for node in outside:
         meta[node]["fallback_node"] = True
+    for node in {node for node, _ in explicit} - outside:
+        for part in in_dependency_order(node, lambda n: n.op != "call_function"):
+            meta[part]["bypass_node"] = True
     return meta
 
 
@@ -49,7 +64,7 @@ def describe_quantize(conversion: Conversion) -> dict[str, Any]:
     return {"quant_attrs": _attrs(conversion)}
 
 
-def _is_delegated_weight(folding: Folding, use: Use) -> bool:
+def _is_weight_of_op(folding: Folding, use: Use) -> bool:
     if not folding.is_weight(use) or folding.annotations[use.source].output is None:
         return False
     weighted = use.consumer.op == "call_function" and lookup_names(use.consumer.target)[-1] in _WEIGHTED

@@ -28,7 +28,7 @@ def describe(folding: Folding, uses: Uses) -> dict[Node, dict[str, Any]]:
         folded = use.consumer in use.source.users
         position = list(use.source.users).index(use.consumer) if folded else users[use.source][use.consumer]
         meta[use.source]["requantize"][position] = dict(attrs(use.chain[-2].conversion))
-    for node, annotation in folding.annotations.items():
+    for node in folding.annotations:
         # The stock positions count each distinct operand once.
         distinct = {(use.source, use.chain): use for use in uses[node]}.values()
         read = [
@@ -36,7 +36,7 @@ def describe(folding: Folding, uses: Uses) -> dict[Node, dict[str, Any]]:
             for position, use in enumerate(distinct)
             if use.dequantized
         ]
-        if read and (annotation.integer or node.op == "output"):
+        if read:
             meta[node]["in_quantize_attrs"] = read
     return meta
 

@@ -36,6 +36,8 @@ class Program:
     """
 
     def __init__(self, target: ProgramLike, exported: ExportedProgram | None = None) -> None:
+        # A host that passes only the module also keeps the signature, and allows no new inputs.
+        self._lifts = isinstance(target, ExportedProgram)
         if isinstance(target, ExportedProgram):
             exported = target
             target = exported.graph_module
@@ -198,7 +200,7 @@ class Program:
             return holders[id(tensor)]
         if call := self._callers.get(graph):
             node = call.capture(self.add_constant(tensor, name, call.node))[graph]
-        elif self.exported:
+        elif self.exported and self._lifts:
             node = self._add_lifted(self.exported, tensor, name)
         else:
             return self._add_attribute(tensor, name, before)
@@ -293,7 +295,7 @@ class Program:
 
     def reload(self) -> None:
         """Forgets all that is known, after edits that did not go through this view."""
-        fresh = Program(self.module, self.exported)
+        fresh = Program(self.exported if self.exported and self._lifts else self.module, self.exported)
         self.__dict__ = vars(fresh)
         self.touch()
 

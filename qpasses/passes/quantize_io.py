@@ -56,7 +56,7 @@ class QuantizeIO(Pass):
             _return_integers(program, outputs)
             for node, (conversion, uses) in inputs.items():
                 _take_integers(program, node, conversion, uses)
-            program.module.meta[RECORD] = encodings
+            program.graph.output_node().meta[RECORD] = encodings
 
         return edit
 

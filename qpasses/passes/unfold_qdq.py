@@ -6,7 +6,7 @@ After: the program gives the same bits as before it was folded, and carries no a
 from dataclasses import dataclass
 
 from qpasses.ir import Program
-from qpasses.ir.annotations import is_folded
+from qpasses.ir.annotations import ANNOTATION, is_folded
 from qpasses.ir.retype import retype
 from qpasses.ir.uses import changes, render, trace
 from qpasses.passes.annotate_quant_attrs import forget
@@ -18,7 +18,7 @@ class UnfoldQDQ(Pass):
     edits_folded = True
 
     def plan(self, program: Program) -> Edit | None:
-        if not any(map(is_folded, program.nodes())):
+        if not any(ANNOTATION in node.meta or is_folded(node) for node in program.nodes()):
             return None
         uses = trace(program)
         masks = changes(uses, lambda use: (True,) * len(use.chain))

@@ -22,7 +22,7 @@ SchemeOf = Callable[[Node], str]
 
 
 def vendor_quantizer(schemes: Schemes, scheme_of: SchemeOf) -> Quantizer:
-    """Annotates each node under its own scheme. Float nodes may get the default's, for the caller to remove."""
+    """Annotates each node under its own scheme. Float nodes may get the default's, to be removed."""
     vendor = next(iter(schemes.values())).quantizer or ""
     builders = {_builder(scheme.quantizer or "") for scheme in schemes.values()}
     if len(builders) > 1:
@@ -55,7 +55,7 @@ def _pick(options: Mapping[str, Any], scheme: Scheme) -> Any:
     key += f"/{scheme.weight.dtype}"
     if key not in options:
         raise QPassesError(
-            f"The {scheme.quantizer!r} quantizer takes activations/weights of {', '.join(options)}, not {key}. "
+            f"The {scheme.quantizer!r} quantizer takes activations/weights of {list(options)}, not {key}. "
             "Remove `quantizer` from that scheme to quantize from the table alone."
         )
     return options[key]

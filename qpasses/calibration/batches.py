@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.export import ExportedProgram
@@ -24,7 +24,7 @@ def read_batches(data: Iterable[Any]) -> Iterator[Batch]:
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):
         raise QPassesError(
-            f"The calibration data is one {type(data).__name__}, not an iterable of batches. "
+            f"The data is one {type(data).__name__}, not an iterable of batches. "
             "Put a single batch in a list, or split a tensor with `.split(batch_size)`."
         )
     for index, batch in enumerate(data):
@@ -36,34 +36,38 @@ def read_batches(data: Iterable[Any]) -> Iterator[Batch]:
             yield Batch((), dict(batch))
         else:
             raise QPassesError(
-                f"Calibration batch {index} is of type {type(batch).__name__}. "
+                f"In the data, batch {index} is of type {type(batch).__name__}. "
                 "Give a tensor, a tuple of arguments or a dict of keyword arguments."
             )
+
+
+def flatten(batch: Batch, module: GraphModule, index: int) -> tuple[tuple[Any, ...], list[Any]]:
+    """A batch as positional arguments of an unlifted module, and as the values of its placeholders."""
+    signature, spec = inspect.signature(module.forward), cast(Any, module._in_spec)
+    keywords = spec.child(1).context
+    try:
+        args = signature.bind(*batch.args, **batch.kwargs).args
+        split = len(args) - len(keywords)
+        return args, tree_flatten_spec((args[:split], dict(zip(keywords, args[split:], strict=True))), spec)
+    except (TypeError, LookupError, RuntimeError) as error:
+        raise QPassesError(
+            f"The arguments of batch {index} do not fit the model's {signature}: {error}. "
+            "Give every batch the same arguments."
+        ) from None
 
 
 def checked(
     batches: Iterable[Batch], program: ExportedProgram, module: GraphModule, start: int = 0
 ) -> Iterator[tuple[Any, ...]]:
     """Each batch as positional arguments of `module`, once it is known to fit `program`."""
-    signature = inspect.signature(module.forward)
-    spec = program.call_spec.in_spec
-    keywords = spec.child(1).context
     inputs = [(node.name, node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")]
 
     def check(index: int, batch: Batch) -> tuple[Any, ...]:
-        try:
-            args = signature.bind(*batch.args, **batch.kwargs).args
-            split = len(args) - len(keywords)
-            leaves = tree_flatten_spec((args[:split], dict(zip(keywords, args[split:], strict=True))), spec)
-        except (TypeError, LookupError, RuntimeError) as error:
-            raise QPassesError(
-                f"Calibration batch {index} does not fit the model's inputs {signature}: {error}. "
-                "Give every batch the same arguments."
-            ) from None
+        args, leaves = flatten(batch, module, index)
         sizes: dict[Any, int] = {}
         for (name, expected), given in zip(inputs, leaves, strict=True):
             if fault := _fault(given, expected, sizes, program.range_constraints):
-                raise QPassesError(f"Calibration batch {index}: input {name!r} {fault}")
+                raise QPassesError(f"In calibration batch {index}, input {name!r} {fault}")
         return args
 
     return (check(index, batch) for index, batch in enumerate(batches, start))

@@ -44,7 +44,7 @@ def export(model: Any, sample: Sequence[Batch], dynamic_shapes: Any) -> Exported
         for leaf in pytree.tree_leaves(sample[index])
     )
     try:
-        with _evaluating(model), torch.fx.experimental._config.patch(backed_size_oblivious=oblivious):
+        with evaluating(model), torch.fx.experimental._config.patch(backed_size_oblivious=oblivious):
             return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise QPassesError(
@@ -58,7 +58,7 @@ def _ones(batch: Batch) -> int:
 
 
 @contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
     """Sets the flags alone, since some modules rewrite their weights in `train()`."""
     training = [module for module in model.modules() if module.training]
     try:
@@ -79,9 +79,10 @@ def float_graph(program: ExportedProgram) -> GraphModule:
     for node in list(module.graph.nodes):
         if node.target is aten._assert_tensor_metadata.default:
             module.graph.erase_node(node)
-        elif is_a(node, "export.access_subclass_inner_tensor") and node.users:
-            if type(inner := _inner_tensor(node)) is torch.Tensor:
-                node.replace_all_uses_with(add_constant(node, "value", inner))
+        elif is_a(node, "export.access_subclass_inner_tensor") and type(_inner_tensor(node)) is torch.Tensor:
+            node.replace_all_uses_with(add_constant(node, "value", _inner_tensor(node)))
+        if "custom" in node.meta:  # Quantizers write into it, and it is the program's.
+            node.meta["custom"] = dict(node.meta["custom"])
     module.graph.eliminate_dead_code()
     # Vendors' passes write into constants, and calibration into mutable buffers.
     for node in module.graph.find_nodes(op="get_attr"):

@@ -74,9 +74,9 @@ def round_in_groups(module: GraphModule, choices: Choices) -> None:
         ):
             continue
         spec, weight = choices.table.scheme(name).weight, stored(layer.weight)
-        if "group" in spec.granularity and spec.symmetric and weight.shape[-1] % spec.group_size == 0:
-            if weight.dim() == 2 and weight.shape[1] > spec.group_size:
-                layer.weight.meta[FROZEN] = _round(weight, spec, choices.table)
+        groups, rest = divmod(weight.shape[-1], spec.group_size)
+        if "group" in spec.granularity and spec.symmetric and weight.dim() == 2 and groups > 1 and not rest:
+            layer.weight.meta[FROZEN] = _round(weight, spec, choices.table)
 
 
 def _round(weight: torch.Tensor, spec: Spec, table: Table) -> Frozen:

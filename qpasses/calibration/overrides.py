@@ -60,9 +60,7 @@ def choose_schemes(
         matches, near = _selector(key, calls, model)
         if not (selected := list(filter(matches, calls))):
             raise QPassesError(f"The override {key!r} matches nothing that the model runs. {near()}")
-        # A batch norm is about to be folded into its layer.
-        folded = [n.args[0] for n in selected if is_a(n, "aten.batch_norm") and as_layer(n.args[0])]
-        chosen.update(dict.fromkeys([*selected, *folded], name))
+        chosen.update({fused: name for node in selected for fused in _with_fused(node)})
     for node, name in chosen.items():
         _refuse_missing_scheme(node, name, table)
         node.meta[_KEY] = name
@@ -70,6 +68,17 @@ def choose_schemes(
     by_module = dict(vote for vote, _ in reversed(votes.most_common()))
     names = tuple(name for name in dict.fromkeys([default, *chosen.values()]) if name != FLOAT)
     return Choices(table, default, names, by_module)
+
+
+def _with_fused(node: Node) -> list[Node]:
+    """A layer and its batch norm become one op, and its output is rounded only after its activation."""
+    first: Any = node.args[0] if is_a(node, "aten.batch_norm") and as_layer(node.args[0]) else node
+    chain = [first]
+    for follower in (("aten.batch_norm",), ("aten.relu", "aten.hardtanh")) if as_layer(first) else ():
+        users = list(chain[-1].users)
+        if len(users) == 1 and is_a(users[0], *follower):
+            chain += users
+    return [node, *chain]
 
 
 def _selector(key: Any, calls: list[Node], model: Any) -> tuple[Callable[[Node], bool], Callable[[], str]]:

@@ -16,6 +16,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from qpasses.backends.quantizers import vendor_quantizer
 from qpasses.calibration import capture, frozen
 from qpasses.calibration.batches import checked, read_batches
+from qpasses.calibration.norms import SAMPLE_BATCHES, NormQuantizer
 from qpasses.calibration.observers import NotFiniteError
 from qpasses.calibration.overrides import Choices, Overrides, choose_schemes, scheme_name
 from qpasses.calibration.refine import Refined
@@ -23,8 +24,6 @@ from qpasses.calibration.table_quantizer import TableQuantizer
 from qpasses.errors import QPassesError
 from qpasses.ir import Encoding
 from qpasses.tables import Table, TableLike, load_table
-
-SAMPLE_BATCHES = 16
 
 
 def quantize(
@@ -69,7 +68,7 @@ def quantize(
         if quantizer is None:
             frozen.round_in_groups(module, choices)
         refined = Refined(_quantizer(choices, quantizer), choices, keep_observers=quantizer is not None)
-        prepared = prepare_pt2e(module, refined)
+        prepared = prepare_pt2e(module, NormQuantizer(refined, table, first))
         _calibrate(prepared, chain(first, rest), len(calibration) if isinstance(calibration, Sized) else None)
         refined.finish()
         quantized: GraphModule = convert_pt2e(prepared)

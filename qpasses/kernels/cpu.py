@@ -15,7 +15,7 @@ _AS_THEY_ARE = _native.per_tensor(1.0, 0, -128, 127, 0)
 
 def quantize(x: Tensor, affine: Affine, layout: Layout) -> Tensor:
     if affine.granularity != "tensor":
-        return _pack(x, layout, per_block(affine, x.shape, x.dtype))
+        return _pack(x, layout, per_block(affine, x.shape, x))
     scale, zero_point = per_tensor(affine)
     padding = 0 if layout.weight_dims else zero_point
     return _pack(x, layout, _native.per_tensor(1 / scale, zero_point, affine.low, affine.high, padding))

@@ -29,7 +29,7 @@ class Affine(NamedTuple):
     """The map between floats and integers, as the caller gave it."""
 
     scale: float | Tensor
-    zero_point: int | Tensor | None
+    zero_point: int | Tensor
     granularity: str
     axis: int
     low: int
@@ -50,24 +50,22 @@ def integer_range(layout: Layout, quant_min: int | None, quant_max: int | None) 
 
 def per_tensor(affine: Affine) -> tuple[float, int]:
     """The one scale and zero point."""
-    scale, zero_point = affine.scale, affine.zero_point
-    if type(scale) is not float:
-        scale = _number(scale, "scale")
-    if type(zero_point) is not int:
-        zero_point = 0 if zero_point is None else _number(zero_point, "zero_point")  # type: ignore[assignment]
+    scale, zero_point = _number(affine.scale, "scale"), _number(affine.zero_point, "zero_point")
     _check_scale(scale)
-    _check_zero_point(zero_point, affine)  # type: ignore[arg-type]
-    return float(scale), int(zero_point)  # type: ignore[arg-type]
+    _check_zero_point(zero_point, affine)
+    return float(scale), int(zero_point)
 
 
-def per_block(affine: Affine, shape: Sequence[int], source: torch.dtype | None) -> _native.Parameters:
-    """Parameters to quantize floats of type `source`, or to dequantize if that is None."""
+def per_block(affine: Affine, shape: Sequence[int], source: Tensor | None) -> _native.Parameters:
+    """Parameters to quantize `source`, or to dequantize if that is None."""
     blocks = _block_counts(affine, shape)
     scale = _shaped(affine.scale, "scale", blocks, tuple(SCALE_TYPES))
     if isinstance(affine.zero_point, Tensor):
         zero_point = _shaped(affine.zero_point, "zero_point", blocks, ZERO_POINT_TYPES)
     else:
-        zero_point = torch.full(blocks, per_tensor(affine._replace(scale=1.0))[1], dtype=torch.int8)
+        zero_point = torch.full(
+            blocks, per_tensor(affine._replace(scale=1.0))[1], dtype=torch.int8, device=scale.device
+        )
     zero_bytes = zero_point.to(torch.int8)
     if scale.numel():
         for extreme in torch.aminmax(scale):
@@ -83,12 +81,14 @@ def per_block(affine: Affine, shape: Sequence[int], source: torch.dtype | None) 
     elif affine.granularity == "channel":
         product = torch.promote_types(torch.float32, scale.dtype)
     else:
-        product = torch.promote_types(source, scale.dtype)
+        product = torch.promote_types(source.dtype, scale.dtype)
         # A sum in a wider type than the product is exact wherever that could matter.
         widened = torch.promote_types(product, zero_point.dtype) != product
         shift = _native.Shift.EXACTLY if widened else _native.Shift.BEFORE_ROUNDING
     multiplier = scale if source is None else scale.reciprocal()
     multiplier = multiplier.to(torch.promote_types(product, torch.float32))
+    if source is not None and not source.is_contiguous():
+        multiplier, zero_bytes = _in_order_of(source, multiplier), _in_order_of(source, zero_bytes)
     return _native.per_block(
         to_dlpack(multiplier), to_dlpack(zero_bytes), affine.low, affine.high, SCALE_TYPES[product], shift
     )
@@ -130,7 +130,15 @@ def _shaped(value: object, name: str, blocks: list[int], dtypes: tuple[torch.dty
     return tensor.contiguous().view(blocks)
 
 
+def _in_order_of(source: Tensor, values: Tensor) -> Tensor:
+    """`values`, laid out so that the kernel's walk through `source` meets them one after another."""
+    order = sorted(range(source.dim()), key=source.stride, reverse=True)
+    return torch.empty_permuted(values.shape, order, dtype=values.dtype, device=values.device).copy_(values)
+
+
 def _number(value: object, name: str) -> float:
+    if type(value) is float or type(value) is int:
+        return value
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise QPassesError(

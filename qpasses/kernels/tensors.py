@@ -1,47 +1,42 @@
-"""What the kernels take and give: torch tensors, packed bytes, and floats on a Vulkan device."""
-
-from __future__ import annotations
+"""Checks on the tensors that the kernels take, and the packed bytes that they give."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from qpasses.errors import QPassesError
-from qpasses.kernels import _native
-from qpasses.kernels.layouts import Layout, find_layout, geometry
+from qpasses.kernels.layouts import geometry
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """The integers of a tensor of `shape`, in `layout`. `data` is their bytes, as a flat int8 tensor.
-
-    What a shader wrote stays on its device, and `data` is a copy that is fetched when first read.
-    """
+    """The integers of a tensor of `shape`, in `layout`. `data` is their bytes, as a flat int8 tensor."""
 
     data: Tensor = field(repr=False)
     shape: tuple[int, ...]
     layout: str
 
-    def describe(self) -> tuple[Layout, tuple[int, ...]]:
-        """The layout and the shape, checked."""
-        shape = self.shape
-        if not isinstance(shape, tuple | list) or not all(type(size) is int and size >= 0 for size in shape):
-            raise QPassesError(f"A packed shape is a tuple of sizes, not {shape!r}.")
-        return find_layout(self.layout), tuple(shape)
+    @property
+    def device(self) -> str:
+        """Where `dequantize` runs unless it is told otherwise."""
+        return "cpu"
 
 
-def packed_bytes(packed: Packed, layout: Layout, shape: tuple[int, ...]) -> Tensor:
+def packed_bytes(packed: Packed) -> Tensor:
     """`packed.data`, checked against its layout and shape."""
     data = readable(packed.data, "packed.data", (torch.int8, torch.uint8))
-    nbytes = geometry(layout.name, shape)[1]
+    shape = packed.shape
+    if not isinstance(shape, tuple | list) or not all(type(size) is int and size >= 0 for size in shape):
+        raise QPassesError(f"packed.shape must be a tuple of sizes, not {shape!r}.")
+    _, nbytes = geometry(packed.layout, tuple(shape))
     if data.shape != (nbytes,):
         raise QPassesError(
-            f"Shape {list(shape)} takes a flat tensor of {nbytes} bytes in layout {layout.name!r}, but packed.data "
-            f"has shape {list(data.shape)}."
+            f"Shape {list(shape)} takes a flat tensor of {nbytes} bytes in layout {packed.layout!r}, but "
+            f"packed.data has shape {list(data.shape)}."
         )
     return data.contiguous()
 
@@ -68,6 +63,3 @@ def empty(shape: tuple[int, ...] | int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=_CPU)
     except RuntimeError as error:
         raise QPassesError(f"There is no memory for a {dtype} result of size {shape}.") from error
-
-
-_CPU = torch.device("cpu")

@@ -8,18 +8,21 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstring>
+#include <functional>
 #include <memory>
 #include <numeric>
+#include <span>
 #include <stdexcept>
 #include <system_error>
 #include <thread>
 
-extern "C" { int64_t qp_ahead = 2048, qp_short = 1024; }
 namespace qpasses {
 namespace {
 
-int64_t kBoxElements = 64 << 10;
-int64_t kPackedRunBytes = 256;
+constexpr int64_t kSmallestBox = 32 << 10;    // elements that repay the planning of a box
+constexpr int64_t kLargestBox = 256 << 10;    // elements that stay in a second-level cache
+constexpr int64_t kUncachedOutput = 4 << 20;  // elements whose input pushes their output from the cache anyway
 constexpr int64_t kElementsPerThread = 1 << 20;  // less is done before a new thread has started
 
 using Index = std::array<int64_t, kMaxRank>;
@@ -27,6 +30,10 @@ using Index = std::array<int64_t, kMaxRank>;
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 int64_t packed_offset(const Axis& axis, int64_t i) { return i / axis.tile * axis.packed_stride; }
+
+int64_t count_elements(const std::vector<Axis>& axes) {
+  return std::transform_reduce(axes.begin(), axes.end(), int64_t{1}, std::multiplies(), std::mem_fn(&Axis::size));
+}
 
 // A loop nest, the innermost loop first. A loop that only continues the one inside it is merged into it.
 class Nest {
@@ -62,11 +69,7 @@ class Nest {
 
 // The same elements on fewer axes, the one that is densest in the tensor first.
 std::vector<Axis> simplify(std::vector<Axis> axes) {
-  const bool nibbles = std::ranges::any_of(axes, [](const Axis& a) { return a.tile == 8; });
-  std::ranges::sort(axes, {}, [&](const Axis& a) {
-    if (nibbles && a.word) return int64_t{-1};  // the one weave of nibbles reads rows along the word
-    return a.size > 1 && a.stride > 0 ? a.stride : INT64_MAX - a.size;
-  });
+  std::ranges::sort(axes, {}, [](const Axis& a) { return a.size > 1 && a.stride > 0 ? a.stride : INT64_MAX - a.size; });
   std::vector<Axis> merged;
   merged.reserve(axes.size());
   for (const Axis& axis : axes) {
@@ -90,6 +93,7 @@ class Walk {
     std::iota(packed_order_.begin(), packed_order_.end(), 0);
     std::ranges::sort(packed_order_.begin(), packed_order_.begin() + rank_, {},
                       [&](int d) { return axes_[d].packed_stride; });
+    uncached_ = job.direction == Direction::kPack && count_elements(axes_) >= kUncachedOutput;
     choose_weave();
     choose_box();
     row_kernel_ = isa.row_kernel(job.direction, job.type, job.arithmetic);
@@ -110,10 +114,13 @@ class Walk {
       packed += packed_offset(axes_[d], start[d]);
       number /= count;
     }
-    if (direct_) return move_rows(start, extent, packed);
-    if (job_.direction == Direction::kPack) move_rows(start, extent, scratch);
-    move_tiles(extent, scratch, packed);
-    if (job_.direction == Direction::kUnpack) move_rows(start, extent, scratch);
+    if (job_.direction == Direction::kPack) {
+      move_rows(start, extent, direct_ ? packed : scratch);
+      direct_ ? pad_rows(extent, packed) : move_tiles(extent, scratch, packed);
+    } else {
+      if (!direct_) move_tiles(extent, scratch, packed);
+      move_rows(start, extent, direct_ ? packed : scratch);
+    }
   }
 
  private:
@@ -130,37 +137,58 @@ class Walk {
     span_[word_] = 4;
     span_[block_] = block_ == word_ ? 16 : std::max<int64_t>(4, axes_[block_].tile);
     span_[0] = 16;
+    const bool nibbles = axes_[block_].tile == 8;
     if (word_ == 0) {
-      weave_ = block_ == 0 ? Weave::kCopy : span_[block_] == 8 ? Weave::kNibbles : Weave::kWords;
+      weave_ = block_ == 0 ? Weave::kCopy : nibbles ? Weave::kWordNibbles : Weave::kWords;
     } else {
-      weave_ = block_ == 0 ? Weave::kBytes : Weave::kTranspose;
+      weave_ = block_ != 0 ? Weave::kTranspose : nibbles ? Weave::kByteNibbles : Weave::kBytes;
     }
-    direct_ = weave_ == Weave::kCopy && axes_[0].size % axes_[0].tile == 0;
+    // Short padded rows are better converted together, and then spread out.
+    direct_ = weave_ == Weave::kCopy && (axes_[0].size % axes_[0].tile == 0 || axes_[0].size > 16);
   }
 
-  // Grows one tile until its packed bytes come in long runs, and then along the tensor's memory.
+  // Grows one tile, by turns along the packed bytes and along the tensor's memory, so that both come in runs.
   void choose_box() {
     for (int d = 0; d < rank_; ++d) box_[d] = std::min(span_[d], axes_[d].size);
-    auto grow = [&](int d, int64_t wanted) {
+    auto grow = [&](int d, int64_t wanted, int64_t volume) {
       const int64_t others = std::reduce(box_.begin(), box_.begin() + rank_, int64_t{1}, std::multiplies()) / box_[d];
-      const int64_t most = std::max(box_[d], std::min(wanted, kBoxElements / others));
+      const int64_t most = std::max(box_[d], std::min(wanted, volume / others));
       const int64_t even = ceil_div(axes_[d].size, ceil_div(axes_[d].size, most));
       box_[d] = std::min(axes_[d].size, round_up(even, span_[d]));
     };
-    for (int i = 0; i < rank_; ++i) {
-      const Axis& axis = axes_[packed_order_[i]];
-      grow(packed_order_[i], kPackedRunBytes / axis.packed_stride * axis.tile);
-    }
-    for (int d = 0; d < rank_; ++d) {
-      grow(d, axes_[d].size);
-      if (box_[d] < axes_[d].size) break;
-    }
+    auto grow_packed_runs = [&](int64_t bytes) {
+      for (int d : std::span(packed_order_.data(), rank_)) grow(d, bytes / axes_[d].packed_stride * axes_[d].tile, kLargestBox);
+    };
+    grow_packed_runs(256);
+    for (int64_t d = 0, run = 1; d < rank_; run *= axes_[d++].size) grow(d, 4096 / run, kLargestBox);
+    grow_packed_runs(1024);
+    for (int d = 0; d < rank_; ++d) grow(d, axes_[d].size, kSmallestBox);
+
     for (int d = 0; d < rank_; ++d) {
       if (scratch_bytes_ % 512 == 0) scratch_bytes_ += 64;  // such rows would compete for the same cache sets
       ints_stride_[d] = direct_ && d > 0 ? axes_[d].packed_stride : scratch_bytes_;
       scratch_bytes_ *= box_[d];
       boxes_ *= ceil_div(axes_[d].size, box_[d]);
     }
+  }
+
+  // Completes the last word of each row that ends inside one.
+  void pad_rows(const Index& extent, int8_t* packed) const {
+    const int64_t missing = round_up(extent[0], axes_[0].tile) - extent[0];
+    if (missing == 0) return;
+    Nest nest;
+    for (int d = 1; d < rank_; ++d) {
+      if (extent[d] > 1) nest.add({extent[d], 0, 0, 0, axes_[d].packed_stride});
+    }
+    nest.run(1, {}, [&](const Loop& at) {
+      const Loop rows = nest[0];
+      const int8_t padding[2] = {job_.padding, job_.padding};
+      int8_t* const ends = packed + at.packed + extent[0];
+      for (int64_t i = 0; i < rows.count; ++i) {
+        if (missing > 1) std::memcpy(ends + i * rows.packed, padding, 2);
+        if (missing != 2) ends[i * rows.packed + missing - 1] = padding[0];
+      }
+    });
   }
 
   // Cuts the box where it starts or ends inside a group, so that groups are one more level of the nest.
@@ -181,9 +209,12 @@ class Walk {
         at.param += start[d] / axis.group * axis.param_stride;
       }
       const int element = job_.type == Type::kInt8 ? 1 : job_.type == Type::kFloat32 ? 4 : 2;
+      const Loop along = nest[0], across = nest[1];
+      const int64_t pitch = direct_ && along.count == axes_[0].size ? round_up(along.count, axes_[0].tile) : along.count;
+      const bool adjoin = across.tensor == along.count && across.ints == pitch;
       nest.run(2, at, [&](const Loop& here) {
         char* tensor = static_cast<char*>(job_.tensor) + here.tensor * element;
-        row_kernel_({tensor, ints + here.ints, here.param, nest[0], nest[1]}, job_.arithmetic);
+        row_kernel_({tensor, ints + here.ints, here.param, along, across, adjoin}, job_.arithmetic);
       });
     }
   }
@@ -214,9 +245,12 @@ class Walk {
         Tiles tiles = describe_tile(size);
         tiles.whole = partial == 0;
         for (int level = 0; level < 3; ++level) tiles.loops[level] = nest[level];
+        const bool lines = uncached_ && nest[0].packed == 16 && nest[0].count % 4 == 0 &&
+                           (tiles.cell_step | nest[1].packed | nest[2].packed) % 64 == 0;
         nest.run(3, at, [&](const Loop& here) {
           tiles.ints = ints + here.ints;
           tiles.packed = packed + here.packed;
+          tiles.stream = lines && reinterpret_cast<uintptr_t>(tiles.packed) % 64 == 0;
           tile_kernel_(tiles);
         });
       }
@@ -236,7 +270,7 @@ class Walk {
         tiles.piece_bytes[piece] = size[0];
       }
     }
-    const int64_t columns = weave_ == Weave::kCopy ? 16 : weave_ == Weave::kTranspose ? 1 : 4;
+    const int64_t columns = weave_ == Weave::kCopy ? 16 : weave_ == Weave::kTranspose ? 1 : std::max<int64_t>(4, axes_[0].tile);
     const int64_t padded = round_up(size[block_], axes_[block_].tile);
     tiles.cell_step = packed_offset(axes_[0], columns);
     for (int64_t cell = 0; cell * columns < size[0]; ++cell) {
@@ -252,6 +286,7 @@ class Walk {
   std::array<int, kMaxRank> packed_order_;
   int word_, block_;
   Weave weave_;
+  bool uncached_;
   bool direct_;  // the packed bytes are themselves int8 rows, so no scratch is needed
   Index span_, box_, ints_stride_;
   int64_t boxes_ = 1, scratch_bytes_ = 1;
@@ -279,9 +314,7 @@ const std::vector<const Isa*>& available_isas() {
 }
 
 void run(const Job& job, const Isa& isa, int threads) {
-  if (auto* e = getenv("QP")) sscanf(e, "%ld %ld %ld %ld", &kBoxElements, &kPackedRunBytes, &qp_ahead, &qp_short);
-  int64_t elements = 1;
-  for (const Axis& axis : job.axes) elements *= axis.size;
+  const int64_t elements = count_elements(job.axes);
   if (elements == 0) return;
   const Walk walk(job, isa);
   const int64_t workers = std::clamp<int64_t>(elements / kElementsPerThread, 1, std::max(threads, 1));

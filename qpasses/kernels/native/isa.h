@@ -36,15 +36,17 @@ struct Rows {
   int8_t* ints;
   int64_t param;
   Loop along, across;
+  bool adjoin;  // only padding lies between rows, so a row may run over into those still to be done
 };
 
 // How 16-byte cells of the packed bytes are cut from 16-byte pieces of int8 rows.
 enum class Weave {
   kCopy,       // a cell is one piece
   kWords,      // 4 bytes from each of 4 rows, row by row
-  kNibbles,    // the same from 8 rows, the last 4 in the high nibbles
   kBytes,      // 4 bytes from each of 4 rows, column by column
   kTranspose,  // 1 byte from each of 16 rows
+  kWordNibbles,  // two cells of kWords, from 8 rows, as the low and high nibbles of one
+  kByteNibbles,  // two neighbouring cells of kBytes, likewise
 };
 
 // A nest of tiles that are all alike. A tile is up to 16 pieces, and the cells woven from them.
@@ -55,6 +57,7 @@ struct Tiles {
   int64_t piece_offset[16], cell_step;
   uint8_t piece_bytes[16], cell_bytes[16];  // under 16 at the tensor's edges
   bool whole;                               // true if they are all 16
+  bool stream;  // write past the caches: the output is large, and each four cells side by side are one line
   int8_t padding;
 };
 

@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "cpu.h"
+#include "device.h"
 
 namespace nb = nanobind;
 
@@ -31,7 +32,7 @@ void require(bool condition, const char* message) {
 
 struct Geometry {
   std::vector<Axis> axes;
-  size_t bytes = 1;
+  size_t bytes;
 
   Geometry(const std::vector<std::tuple<int64_t, int64_t, int64_t>>& dims, size_t word, int block, size_t nbytes)
       : bytes(nbytes) {
@@ -48,7 +49,7 @@ struct Parameters {
   int8_t padding = 0;
   float multiplier = 1;
   int8_t zero_point = 0;
-  Dense multipliers, zero_points;
+  Array multipliers, zero_points;  // with the same shape and strides
 };
 
 Type type_of(const Array& array) {
@@ -121,7 +122,7 @@ NB_MODULE(_native, m) {
     return Parameters{{Type::kFloat32, nullptr, nullptr, Shift::kAfterRounding, low, high},
                       padding, multiplier, zero_point, {}, {}};
   });
-  m.def("per_block", [](Dense multipliers, Dense zero_points, int8_t low, int8_t high, Type product, Shift shift) {
+  m.def("per_block", [](Array multipliers, Array zero_points, int8_t low, int8_t high, Type product, Shift shift) {
     require(multipliers.dtype() == (product == Type::kFloat64 ? nb::dtype<double>() : nb::dtype<float>()) &&
                 zero_points.dtype() == nb::dtype<int8_t>() && multipliers.size() == zero_points.size(),
             "Bad parameters.");
@@ -143,5 +144,18 @@ NB_MODULE(_native, m) {
     throw std::invalid_argument("This machine lacks that instruction set.");
   });
 
-  //bind_vulkan(m);
+  bind_vulkan(m);
+
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    auto raise = [](const char* message) {
+      PyErr_SetString(nb::module_::import_("qpasses.errors").attr("QPassesError").ptr(), message);
+    };
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const VulkanError& error) {
+      raise(error.what());
+    } catch (const std::bad_alloc&) {
+      raise("The kernels ran out of memory.");
+    }
+  });
 }

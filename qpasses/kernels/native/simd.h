@@ -28,18 +28,22 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
-// Every kernel advances 16 elements at a time: one vector of bytes, or kParts vectors of floats.
-constexpr int kStep = 16;
-constexpr int kParts = kStep / kLanes;
+constexpr int kWidth = 4 * kLanes;  // in bytes
 
-using Bytes = int8_t __attribute__((vector_size(16)));
-using UBytes = uint8_t __attribute__((vector_size(16)));
-using Words = uint32_t __attribute__((vector_size(16)));
-using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Doubles = double __attribute__((vector_size(8 * kLanes)));
+template <class T, int kCount>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+template <class T, int kCount>
+using Vector = typename VectorOf<T, kCount>::Type;
+
+using Bytes = Vector<int8_t, 16>;
+using Words = Vector<uint32_t, 4>;
+using Shorts = Vector<uint16_t, kLanes>;
+using Ints = Vector<int32_t, kLanes>;
+using Bits = Vector<uint32_t, kLanes>;
+using Floats = Vector<float, kLanes>;
+using Doubles = Vector<double, kLanes>;
 
 template <class V>
 QPASSES_INLINE V load(const void* from) {
@@ -51,6 +55,10 @@ QPASSES_INLINE V load(const void* from) {
 template <class V>
 QPASSES_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+QPASSES_INLINE void prefetch(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
 QPASSES_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -70,10 +78,10 @@ QPASSES_INLINE void copy_short(int8_t* to, const int8_t* from, int count) {
 
 // Reads and writes the first `count` of 16 bytes, and touches no others.
 QPASSES_INLINE Bytes load_first(const int8_t* from, int count) {
+  if (count == 16) return load<Bytes>(from);
 #if defined(__AVX512BW__)
   return Bytes(_mm_maskz_loadu_epi8((1u << count) - 1, from));
 #else
-  if (count == 16) return load<Bytes>(from);
   if (count == 12) return Bytes(Words{load<uint32_t>(from), load<uint32_t>(from + 4), load<uint32_t>(from + 8)});
   if (count == 8) return Bytes(Words{load<uint32_t>(from), load<uint32_t>(from + 4)});
   if (count == 4) return Bytes(Words{load<uint32_t>(from)});
@@ -94,36 +102,105 @@ QPASSES_INLINE void store_first(int8_t* to, Bytes value, int count) {
 #endif
 }
 
-// Not for NaN, which each target treats in its own way.
-QPASSES_INLINE Floats clamp(Floats x, Floats low, Floats high) {
+// A vector from, or to, 16-byte parts that lie `step` bytes apart.
+template <int kSize>
+QPASSES_INLINE Vector<int8_t, kSize> load_parts(const int8_t* from, [[maybe_unused]] int64_t step) {
+  if constexpr (kSize == 16) return load<Bytes>(from);
+#if defined(__AVX2__)
+  auto part = [&](int i) { return load<__m128i>(from + i * step); };
+  if constexpr (kSize > 16) {
+    const __m256i low = _mm256_set_m128i(part(1), part(0));
 #if defined(__AVX512F__)
-  return _mm512_min_ps(_mm512_max_ps(x, low), high);
-#elif defined(__AVX2__)
-  return _mm256_min_ps(_mm256_max_ps(x, low), high);
-#elif defined(__x86_64__)
-  return _mm_min_ps(_mm_max_ps(x, low), high);
+    return Vector<int8_t, 64>(_mm512_inserti32x4(_mm512_inserti32x4(_mm512_castsi256_si512(low), part(2), 2), part(3), 3));
 #else
-  x = x < low ? low : x;
-  return x > high ? high : x;
+    return Vector<int8_t, 32>(low);
+#endif
+  }
 #endif
 }
 
-// Each value must fit int8.
-QPASSES_INLINE Bytes narrow(const Ints (&v)[kParts]) {
+template <int kPart = 0, class V>
+QPASSES_INLINE void store_parts(int8_t* to, int64_t step, V value, int count) {
+  const auto pairs = Vector<uint64_t, sizeof(V) / 8>(value);
+  store_first(to + kPart * step, Bytes(__builtin_shufflevector(pairs, pairs, 2 * kPart, 2 * kPart + 1)), count);
+  if constexpr (kPart + 1 < sizeof(V) / 16) store_parts<kPart + 1>(to, step, value, count);
+}
+
+// Writes a whole, aligned cache line past the caches, where the target can. End a series with `fence`.
+template <class V>
+QPASSES_INLINE void stream(int8_t* to, V value) {
 #if defined(__AVX512F__)
-  return Bytes(_mm512_cvtepi32_epi8(__m512i(v[0])));
+  if constexpr (sizeof(V) == 64) return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(value));
+#endif
+  store(to, value);
+}
+
+QPASSES_INLINE void fence() {
+#if defined(__AVX512F__)
+  _mm_sfence();
+#endif
+}
+
+// To the nearest integer, ties to even. Not for NaN. What int16 cannot hold still saturates in `narrow`.
+QPASSES_INLINE Ints nearest(Floats x) {
+  [[maybe_unused]] const Floats limit = splat(32767);  // x86 converts every overflow to the least int32
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtps_epi32(_mm512_min_ps(x, limit)));
 #elif defined(__AVX2__)
-  __m256i shorts = _mm256_packs_epi32(__m256i(v[0]), __m256i(v[1]));
-  __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
-  return Bytes(_mm_shuffle_epi32(bytes, 0xD8));
+  return Ints(_mm256_cvtps_epi32(_mm256_min_ps(x, limit)));
 #elif defined(__x86_64__)
-  return Bytes(_mm_packs_epi16(_mm_packs_epi32(__m128i(v[0]), __m128i(v[1])),
-                               _mm_packs_epi32(__m128i(v[2]), __m128i(v[3]))));
+  return Ints(_mm_cvtps_epi32(_mm_min_ps(x, limit)));
+#elif defined(__aarch64__)
+  return Ints(vcvtnq_s32_f32(float32x4_t(x)));
 #else
+  x = x > limit ? limit : x;
+  x = x < -limit ? -limit : x;
+  return Ints(x + 0x1.8p23f) - Ints(splat(0x1.8p23f));  // floats of that size are 1 apart
+#endif
+}
+
+// Adds `offset` to each of `kCount` results of `nearest`, and clamps them to a range within int8.
+template <int kCount>
+QPASSES_INLINE Vector<int8_t, kCount> narrow(const Ints* v, int16_t offset, int8_t low, int8_t high) {
+  using Result = Vector<int8_t, kCount>;
+  auto clamp = [](auto x, auto least, auto most) {
+    const decltype(x) floor = least + decltype(x){}, ceiling = most + decltype(x){};
+    x = x < floor ? floor : x;
+    return x > ceiling ? ceiling : x;
+  };
+  // x86 packs within 16-byte parts, so words come out interleaved.
+#if defined(__AVX512F__)
+  auto pair = [&](int i) {
+    const __m512i shorts = _mm512_packs_epi32(__m512i(v[i]), __m512i(v[kCount == 16 ? i : i + 1]));
+    return _mm512_adds_epi16(shorts, _mm512_set1_epi16(offset));
+  };
+  const Ints words = Ints(_mm512_packs_epi16(pair(0), pair(kCount == 64 ? 2 : 0)));
+  const Ints ordered = __builtin_shufflevector(words, words, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  return clamp(load<Result>(&ordered), low, high);
+#elif defined(__AVX2__)
+  auto pair = [&](int i) {
+    return _mm256_adds_epi16(_mm256_packs_epi32(__m256i(v[i]), __m256i(v[i + 1])), _mm256_set1_epi16(offset));
+  };
+  const Ints words = Ints(_mm256_packs_epi16(pair(0), pair(kCount == 16 ? 0 : 2)));
+  const Ints ordered = __builtin_shufflevector(words, words, 0, 4, 1, 5, 2, 6, 3, 7);
+  return clamp(load<Result>(&ordered), low, high);
+#elif defined(__x86_64__)
+  auto pair = [&](int i) {
+    const __m128i shorts = _mm_adds_epi16(_mm_packs_epi32(__m128i(v[i]), __m128i(v[i + 1])), _mm_set1_epi16(offset));
+    return __m128i(clamp(Vector<int16_t, 8>(shorts), low, high));
+  };
+  return Result(_mm_packs_epi16(pair(0), pair(2)));
+#elif defined(__aarch64__)
+  auto pair = [&](int i) {
+    return vqaddq_s16(vqmovn_high_s32(vqmovn_s32(int32x4_t(v[i])), int32x4_t(v[i + 1])), vdupq_n_s16(offset));
+  };
+  return clamp(Result(vqmovn_high_s16(vqmovn_s16(pair(0)), pair(2))), low, high);
+#else
+  auto part = [&](int i) { return Bytes(clamp(v[i] + offset, low, high)); };
   auto evens = [](Bytes a, Bytes b) {
     return __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
   };
-  return evens(evens(Bytes(v[0]), Bytes(v[1])), evens(Bytes(v[2]), Bytes(v[3])));
+  return Result(evens(evens(part(0), part(1)), evens(part(2), part(3))));
 #endif
 }
 

@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from qpasses.analysis.integer_ops import annotate
 from qpasses.errors import QPassesError
 from qpasses.ir import Encoding, Program, bind, qdq_row
+from qpasses.ir.uses import trace
 from qpasses.tables import TableLike, load_table
 from qpasses.tables.ops import op_name
 
@@ -115,9 +117,19 @@ class Dataflow:
 
     def is_integer(self, node: Node) -> bool:
         """Whether an op can run without floats. A dynamically quantized op may return them."""
-        node = self.head(node)
-        if self.float_operands(node):
-            return False
-        if self.is_dynamic(node):
+        head = self.head(node)
+        readers = self.readers(self.fused_activation(head) or head)
+        if not self.float_operands(head) and (self.is_dynamic(head) or all(map(is_quantize, readers))):
             return True
-        return all(map(is_quantize, self.readers(self.fused_activation(node) or node)))
+        return node in self._foldable
+
+    @cached_property
+    def _foldable(self) -> set[Node]:
+        """A backend that folds Q/DQ also sees past the moves between an op and them."""
+        if self.table.explicit_qdq:
+            return set()
+        try:
+            annotations = annotate(self.program, trace(self.program), self.table, "use")
+        except QPassesError:  # An invalid encoding, which `faults` records.
+            return set()
+        return {node for node, annotation in annotations.items() if annotation.integer}

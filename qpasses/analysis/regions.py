@@ -15,9 +15,9 @@ class Region:
 
     kind: str
     ops: tuple[Node, ...]
-    before: tuple[int, ...]
-    """The positions, in the list of regions, of those that feed this one."""
-    after: tuple[int, ...]
+    before: tuple[Node, ...]
+    """The ops of other regions that feed this one."""
+    after: tuple[Node, ...]
 
 
 def regions(flow: Dataflow, kinds: Mapping[Node, str] | None = None) -> list[Region]:
@@ -48,13 +48,18 @@ def regions(flow: Dataflow, kinds: Mapping[Node, str] | None = None) -> list[Reg
     members: dict[Node, list[Node]] = {}
     for node in sorted(feeders, key=stage.__getitem__):
         members.setdefault(joined[node], []).append(node)
-    position = {node: index for index, ops in enumerate(members.values()) for node in ops}
-    links = nx.empty_graph(len(members), create_using=nx.DiGraph)
-    edges = {(position[n], position[node]) for node, sources in feeders.items() for n in sources}
-    links.add_edges_from(sorted(edge for edge in edges if edge[0] != edge[1]))
+    links = nx.DiGraph(
+        [(n, node) for node, sources in feeders.items() for n in sources if joined[n] != joined[node]]
+    )
+    links.add_nodes_from(feeders)
     return [
-        Region(kinds[ops[0]], tuple(ops), tuple(links.predecessors(index)), tuple(links.successors(index)))
-        for index, ops in enumerate(members.values())
+        Region(
+            kinds[ops[0]],
+            tuple(ops),
+            before=tuple(dict.fromkeys(n for node in ops for n in links.predecessors(node))),
+            after=tuple(dict.fromkeys(n for node in ops for n in links.successors(node))),
+        )
+        for ops in members.values()
     ]
 
 

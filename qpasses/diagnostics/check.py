@@ -1,13 +1,16 @@
 """`check`: what a backend will not run, and why, from its table alone."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from torch.fx import Node
 
 from qpasses.analysis import Dataflow, Region, module_path, regions, source_line
+from qpasses.diagnostics.blocks import Block, Column, Listing, RegionMap, count
+from qpasses.diagnostics.report import Report
 from qpasses.diagnostics.rules.islands import float_islands
 from qpasses.diagnostics.rules.masks import ruined_by_masks
 from qpasses.diagnostics.rules.numerics import overflowing_biases, rounded_block_scales, unshared_encodings
@@ -49,12 +52,12 @@ class Finding:
         return self.locations[0].source if self.locations else ""
 
 
-@dataclass(frozen=True)
-class CheckReport:
+@dataclass(frozen=True, repr=False)
+class CheckReport(Report):
     table: str
     findings: tuple[Finding, ...]
     """Worst first."""
-    regions: tuple[Region, ...] = field(repr=False)
+    regions: tuple[Region, ...]
     """Each is "integer" or "float" on the backend, or "cpu"."""
 
     @property
@@ -74,18 +77,42 @@ class CheckReport:
         summary = {"table": self.table, "ok": self.ok, "ops": self.ops, "delegated": self.delegated}
         return summary | {"findings": [asdict(finding) for finding in self.findings]}
 
+    @property
+    def title(self) -> str:
+        errors = sum(finding.severity == "error" for finding in self.findings)
+        tally = f"{count(errors, 'error')}, {count(len(self.findings) - errors, 'warning')}"
+        return f"Check for {self.table}: {tally if self.findings else 'ok'}"
+
+    def blocks(self) -> Iterator[Block]:
+        yield f"{self.delegated:,} of {count(self.ops, 'op')} will be delegated."
+        columns = [Column("Rule"), Column("Count", "{:,}"), Column("Where"), Column("Problem and remedy")]
+        yield Listing("Findings, worst first", columns, [_row(f) for f in self.findings], limit=25)
+        yield RegionMap.of(self.regions)
+
+
+def _row(finding: Finding) -> list[str | int]:
+    where, problem = [finding.op], [finding.message]
+    if finding.locations:
+        first, *others = finding.locations
+        where += [f"{first.module} ({first.node})" if first.module else first.node, Path(first.source).name]
+        where += [f"and {len(others):,} more"] * bool(others)
+        problem += [f"Here: {first.detail}."] * bool(first.detail)
+    cells = ("\n".join(filter(None, lines)) for lines in (where, [" ".join(problem), f"-> {finding.remedy}"]))
+    return [f"{finding.rule}\n({finding.severity})", len(finding.locations), *cells]
+
 
 def check(program: ProgramLike, table: TableLike) -> CheckReport:
     """What in a program the table's backend will not run, or will get wrong. The program is only read."""
     flow = Dataflow(Program(program), table)
     _require_qdq_form(flow.program)
     verdicts = place(flow)
-    found = regions(flow, kinds(verdicts))
+    placed = kinds(verdicts)
+    found = regions(flow, placed)
     problems = chain(
         ((node, verdict) for node, verdict in verdicts.items() if isinstance(verdict, Problem)),
         overflowing_biases(flow),
         ruined_by_masks(flow),
-        unshared_encodings(flow),
+        unshared_encodings(flow, placed),
         rounded_block_scales(flow),
         float_islands(flow, found),
     )

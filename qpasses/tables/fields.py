@@ -55,7 +55,8 @@ class Section(BaseModel):
 
 
 _DType = Literal[
-    "int2", "int4", "int8", "int16", "int32", "int48", "uint4", "uint8", "uint16", "float8_e4m3fn", "float8_e5m2"
+    "int2", "int4", "int8", "int16", "int32", "int48", "uint4", "uint8", "uint16",
+    "float8_e4m3fn", "float8_e5m2",
 ]  # fmt: skip
 _Granularity = Literal["tensor", "channel", "token", "group", "block"]
 _Family = Literal[
@@ -67,9 +68,9 @@ _TensorDType = Literal[
     "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
 ]
 ConditionName = Literal[
-    "constant_sizes", "global_pool", "indices_unused", "last_dim", "no_cropping", "plain_long_strides",
-    "same_dtype", "several_inputs", "spatial_dims", "static_shapes", "stride_within_kernel",
-    "undilated_strides", "ungrouped_per_channel",
+    "constant_sizes", "even_padding", "four_dims", "global_pool", "indices_unused", "last_dim",
+    "leading_indices", "no_cropping", "plain_long_strides", "same_dtype", "several_inputs", "spatial_dims",
+    "static_shapes", "stride_within_kernel", "undilated_strides", "ungrouped_per_channel",
 ]  # fmt: skip
 
 DType = Annotated[_DType, one_of("dtype", _DType)]

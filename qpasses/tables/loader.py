@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
@@ -20,6 +20,7 @@ TableLike: TypeAlias = str | os.PathLike[str] | Table
 SCHEMA = 1
 MAX_BYTES = 4 << 20
 MAX_EXTENDS = 32
+_Section = TypeVar("_Section", bound=Section)
 _BUILTIN = Path(__file__).parent / "builtin"
 
 
@@ -63,6 +64,12 @@ def builtin_names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in _BUILTIN.glob("*.toml")))
 
 
+def builtin_descriptions() -> dict[str, str]:
+    """Read without validating, which would import torch."""
+    texts = {name: (_BUILTIN / f"{name}.toml").read_text(encoding="utf-8") for name in builtin_names()}
+    return {name: tomllib.loads(text)["description"] for name, text in texts.items()}
+
+
 def load_table(table: TableLike) -> Table:
     """A table from a built-in name or a path to a TOML file. A `Table` is returned as it is."""
     if isinstance(table, Table):
@@ -90,7 +97,7 @@ def _locate(reference: str | os.PathLike[str], folder: Path, context: str = "") 
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if isinstance(reference, str) and path.name == text and not path.suffix and not os.path.isfile(path):  # noqa: PTH113
         raise QPassesError(
-            f"{context}Unknown table {text!r}. {suggest(fold(text), builtin_names())} Or give a TOML file's path."
+            f"{context}Unknown table {text!r}. {suggest(fold(text), builtin_names())} Or give a path."
         )
     return path
 
@@ -131,15 +138,13 @@ def _read(path: Path) -> _File:
     # Before anything else, as a newer schema's keys would be reported as mistakes.
     version = next((value for key, value in document.items() if fold(key) == "schema"), None)
     if isinstance(version, int) and version > SCHEMA:
-        raise QPassesError(
-            f"{path}: schema: {version} is newer than {SCHEMA}, which this qpasses reads. Upgrade."
-        )
+        raise QPassesError(f"{path}: schema: {version} is newer than this qpasses reads. Upgrade it.")
     if str(version) != str(SCHEMA):
         raise QPassesError(f"{path}: schema: start the file with `schema = {SCHEMA}`.")
     return _validate(_File, document, path)
 
 
-def _validate(model: Any, data: dict[str, Any], path: Path) -> Any:
+def _validate(model: type[_Section], data: dict[str, Any], path: Path) -> _Section:
     try:
         return model.model_validate(data)
     except ValidationError as invalid:
@@ -184,11 +189,8 @@ def _merge(files: list[tuple[Path, _File]], path: Path) -> Table:
         keys["native"] += (FLOAT,) * (FLOAT in native)
         return Rule.model_construct(**keys)
 
-    ops = {op: finish(defaults, *(rules.get(n, {}) for n in reversed(lookup_names(op)))) for op in rules}
-    table: Table = _validate(
-        Table, facts | {"schemes": schemes, "ops": ops, "defaults": finish(defaults)}, path
-    )
-    return table
+    facts["ops"] = {op: finish(defaults, *(rules.get(n, {}) for n in lookup_names(op)[::-1])) for op in rules}
+    return _validate(Table, facts | {"schemes": schemes, "defaults": finish(defaults)}, path)
 
 
 def _check_argument_names(rule: Rule, ops: tuple[str, ...], place: str) -> None:

@@ -110,6 +110,16 @@ def lookup_names(op: Any) -> tuple[str, ...]:
     return (*names, _SPECIAL_CASE_OF[names[-1]]) if names[-1] in _SPECIAL_CASE_OF else names
 
 
+def is_a(op: Any, *names: str) -> bool:
+    """Whether an op is one of these canonical ops, or a special case of one."""
+    return any(name in names for name in lookup_names(op))
+
+
+def register_quantization_ops() -> None:
+    for module in _DEFINED_IN.values():
+        importlib.import_module(module)
+
+
 def find_op(text: str) -> Any:
     """The overload or packet that a user named, in any letter case and with any usual prefix."""
     import torch

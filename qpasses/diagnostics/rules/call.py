@@ -1,7 +1,7 @@
 """One call of an op, and the calls that it becomes when the program is lowered."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from operator import getitem
 from typing import Any, Self
@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from qpasses.analysis import tensors
 from qpasses.ir import bind
-from qpasses.tables.ops import lookup_names, op_name
+from qpasses.tables.ops import is_a, op_name
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -27,6 +27,8 @@ class Call:
     """By schema name, with fake tensors for nodes."""
     result: Any
     is_stored: Callable[[Node], bool]
+    whole: "Call | None" = None
+    """The call that this one is a part of. Parts have example sizes where it has symbolic ones."""
 
     @classmethod
     def of(cls, node: Node, value: Callable[[Node], Any], is_stored: Callable[[Node], bool]) -> Self:
@@ -43,8 +45,7 @@ class Call:
         return self.node.target
 
     def is_a(self, *names: str) -> bool:
-        """Whether the op is one of these canonical ops, or a special case of one."""
-        return any(name in names for name in lookup_names(self.op))
+        return is_a(self.op, *names)
 
     @cached_property
     def inputs(self) -> list[Tensor]:
@@ -55,8 +56,15 @@ class Call:
         return self.inputs + tensors(self.result)
 
     @cached_property
-    def is_dynamic(self) -> bool:
-        return any(isinstance(size, torch.SymInt) for tensor in self.tensors for size in tensor.shape)
+    def has_floats(self) -> bool:
+        return any(tensor.is_floating_point() for tensor in self.tensors)
+
+    @cached_property
+    def dynamic_shape(self) -> list[Any] | None:
+        """The first shape with a symbolic size."""
+        shapes = (list(tensor.shape) for tensor in self.tensors)
+        symbolic = (shape for shape in shapes if not all(isinstance(size, int) for size in shape))
+        return next(symbolic, self.whole.dynamic_shape if self.whole else None)
 
 
 class Decomposer:
@@ -77,7 +85,7 @@ class Decomposer:
         inputs = zip(graph.find_nodes(op="placeholder"), operands, strict=True)
         stored = {inner for inner, outer in inputs if call.is_stored(outer)}
         return [
-            Call.of(part, lambda n: n.meta.get("val"), stored.__contains__)
+            replace(Call.of(part, lambda n: n.meta.get("val"), stored.__contains__), whole=call)
             for part in graph.nodes
             if part.op == "call_function" and part.target is not getitem and tensors(part.meta.get("val"))
         ]
@@ -115,10 +123,8 @@ def _trace(call: Call) -> torch.fx.Graph | None:
         arguments = map_aggregate(
             dict(call.arguments), lambda a: next(remaining) if isinstance(a, Tensor) else _example(a)
         )
-        return op(
-            *(arguments[a.name] for a in op._schema.arguments if not a.kwarg_only),
-            **{a.name: arguments[a.name] for a in op._schema.arguments if a.kwarg_only},
-        )
+        keywords = {a.name: arguments[a.name] for a in op._schema.arguments if a.kwarg_only}
+        return op(*(value for name, value in arguments.items() if name not in keywords), **keywords)
 
     try:
         with FakeTensorMode(), torch.no_grad():

@@ -4,15 +4,14 @@ from torch.fx import Node
 
 from qpasses.analysis import Dataflow
 from qpasses.diagnostics.rules.problem import Problem
-from qpasses.ir import Encoding, bind, qdq_row
+from qpasses.ir import bind, qdq_row
 from qpasses.tables import Scheme
-from qpasses.tables.ops import lookup_names
+from qpasses.tables.ops import is_a
 
 
 def weight_of(node: Node) -> Node | None:
     """The weight of a convolution or a linear layer."""
-    weighted = any(name in ("aten.convolution", "aten.linear") for name in lookup_names(node.target))
-    return bind(node)["weight"] if weighted else None
+    return bind(node)["weight"] if is_a(node.target, "aten.convolution", "aten.linear") else None
 
 
 def unreadable_encoding(flow: Dataflow, node: Node) -> Problem | None:
@@ -52,37 +51,32 @@ def _is_dynamic(scheme: Scheme) -> bool:
 def matching_schemes(flow: Dataflow, node: Node) -> list[str]:
     """The schemes that an op's Q/DQ are an instance of."""
     table, node = flow.table, flow.head(node)
-    weight, inputs = weight_of(node), flow.dequantizers(node)
-    weights = flow.encoding(weight) if weight in inputs and weight else None
-    if not flow.is_integer(node):
-        weight_only = weights and all(map(flow.program.is_constant, inputs))
-        return [
-            n
-            for n, s in table.schemes.items()
-            if weights and weight_only and not s.activation and s.weight.matches(weights)
-        ]
-    if table.any_encoding:
-        return list(table.schemes)
-    dynamic = flow.is_dynamic(node)
+    inputs, weight = flow.dequantizers(node), weight_of(node)
+    quantized_weight = weight if weight in inputs and flow.program.is_constant(weight) else None
+    varying = [dq for dq in inputs if not flow.program.is_constant(dq)]
     # An op goes by the encodings that it reads. One that only makes a constant goes by what it writes.
-    edges = [dq for dq in inputs if not flow.program.is_constant(dq)] or flow.quantizers(node)
-    activations = [encoding for encoding in map(flow.encoding, edges) if encoding]
-
-    def takes(scheme: Scheme, encoding: Encoding) -> bool:
-        return any(spec and spec.holds(encoding) for spec in (scheme.activation, *table.extra_activations))
+    activations = [encoding for encoding in map(flow.encoding, varying or flow.quantizers(node)) if encoding]
+    integer, dynamic = flow.is_integer(node), flow.is_dynamic(node)
 
     def fits(scheme: Scheme) -> bool:
-        if scheme.activation is None or scheme.activation.dynamic != dynamic:
+        if table.any_encoding:
+            return integer
+        if quantized_weight and not _takes_weight(flow, scheme, quantized_weight):
             return False
-        if weights and flow.program.is_constant(weight) and not _takes_weight(scheme, weight, weights):
-            return False
-        return not activations or any(takes(scheme, encoding) for encoding in activations)
+        if scheme.activation is None:
+            return quantized_weight is not None and not varying
+        specs = (scheme.activation, *table.extra_activations)
+        held = not activations or any(spec.holds(encoding) for spec in specs for encoding in activations)
+        return integer and held and scheme.activation.dynamic == dynamic
 
     return [name for name, scheme in table.schemes.items() if fits(scheme)]
 
 
-def _takes_weight(scheme: Scheme, dq: Node, encoding: Encoding) -> bool:
+def _takes_weight(flow: Dataflow, scheme: Scheme, dq: Node) -> bool:
     """One scale can stand for a single channel's, but not when it is spelled per tensor."""
-    row = qdq_row(dq.target)
-    per_tensor = row is not None and row[0].granularities == ("tensor",)
-    return scheme.weight.matches(encoding) and (not per_tensor or "tensor" in scheme.weight.granularity)
+    encoding, row = flow.encoding(dq), qdq_row(dq.target)
+    if encoding is None or row is None:
+        return False
+    per_tensor = row[0].granularities == ("tensor",)
+    specs = (scheme.weight, *flow.table.extra_constants)
+    return any(spec.matches(encoding) and (not per_tensor or "tensor" in spec.granularity) for spec in specs)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch.fx import Node
 
 from qpasses.analysis import Dataflow, Region, module_path
+from qpasses.diagnostics.blocks import count
 from qpasses.diagnostics.rules.numerics import Problems
 from qpasses.diagnostics.rules.placement import HOST, INTEGER
 from qpasses.diagnostics.rules.problem import Problem
@@ -12,11 +13,18 @@ from qpasses.tables.ops import op_name
 
 
 def float_islands(flow: Dataflow, regions: Sequence[Region]) -> Problems:
+    # Dynamic quantization leaves everything around its ops in float by design, so those do not count.
+    integer = (node for region in regions if region.kind == INTEGER for node in region.ops)
+    static = {
+        node
+        for node in integer
+        if flow.dequantizers(flow.head(node)) and not flow.is_dynamic(flow.head(node))
+    }
     for region in regions:
         if region.kind == INTEGER:
             continue
         before, after = (
-            [regions[i] for i in side if region.kind == HOST or _is_static_integer(flow, regions[i])]
+            [n for n in side if (region.kind == HOST or n in static) and not flow.program.is_constant(n)]
             for side in (region.before, region.after)
         )
         if not before or not after:
@@ -29,13 +37,8 @@ def float_islands(flow: Dataflow, regions: Sequence[Region]) -> Problems:
         else:
             message = f"{island} runs in float between integer ops, at the cost of a DQ and a Q."
             remedy = "Quantize these ops where the backend allows it, or accept the cost."
-        sides = f"between {_label(before[-1].ops[-1])} and {_label(after[0].ops[0])}"
-        yield region.ops[0], Problem("float-island", message, remedy, f"{len(region.ops)} op(s) {sides}")
-
-
-def _is_static_integer(flow: Dataflow, region: Region) -> bool:
-    """Dynamic quantization leaves everything around its ops in float by design."""
-    return region.kind == INTEGER and any(flow.dequantizers(n) and not flow.is_dynamic(n) for n in region.ops)
+        detail = f"{count(len(region.ops), 'op')} between {_label(before[0])} and {_label(after[0])}"
+        yield region.ops[0], Problem("float-island", message, remedy, detail)
 
 
 def _label(node: Node) -> str:

@@ -95,7 +95,20 @@ def _dims(call: Call) -> set[int]:
 def _constant_sizes(call: Call) -> bool:
     """A single dynamic size is fine where the model wrote it as -1."""
     sizes = call.arguments.get("size", call.arguments.get("shape"))
-    return not call.is_dynamic if sizes is None else all(isinstance(size, int) for size in sizes)
+    if sizes is None or call.whole:
+        return not call.dynamic_shape
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _even_padding(call: Call) -> bool:
+    """Uneven padding is lowered as a separate pad."""
+    steps = zip(_kernel(call), _pair(_values(call, "dilation")), strict=False)
+    return call.arguments.get("padding") != "same" or all((k - 1) * d % 2 == 0 for k, d in steps)
+
+
+def _several_inputs(call: Call) -> bool:
+    """Lowering merges the DQ nodes of one value."""
+    return len({n.args[0] if qdq_row(n.target) else n for n in call.node.all_input_nodes}) > 1
 
 
 def _indices_unused(call: Call) -> bool:
@@ -124,21 +137,27 @@ def _ungrouped_per_channel(call: Call) -> bool:
 
 CONDITIONS: dict[ConditionName, tuple[str, Callable[[Call], bool]]] = {
     "constant_sizes": ("fixed target sizes, or -1", _constant_sizes),
+    "even_padding": ('an odd kernel with padding="same"', _even_padding),
+    "four_dims": ("an input of four dimensions", lambda call: call.tensors[0].dim() == 4),
+    "leading_indices": (
+        "the indices to start at the first dimension",
+        lambda call: all(index is not None for index in call.arguments.get("indices", ())),
+    ),
     "global_pool": (
-        "a 1x1 output from a 4-D input",
-        lambda c: _values(c, "output_size") == [1, 1] and c.tensors[0].dim() == 4,
+        "a 1x1 output",
+        lambda call: _values(call, "output_size") == [1, 1],
     ),
     "indices_unused": ("the indices to go unused", _indices_unused),
     "last_dim": ("`dim` to be the last dimension", lambda call: _dims(call) == {-1}),
     "no_cropping": ("padding that is not negative", lambda call: min(_values(call, "pad"), default=0) >= 0),
     "plain_long_strides": ("no padding or dilation with a stride above 3", _plain_long_strides),
     "same_dtype": ("the dtype to stay the same", lambda call: len({t.dtype for t in call.tensors}) == 1),
-    "several_inputs": ("at least two different inputs", lambda call: len(call.node.all_input_nodes) > 1),
+    "several_inputs": ("at least two different inputs", _several_inputs),
     "spatial_dims": (
-        "to reduce the last two of four dimensions",
-        lambda c: c.tensors[0].dim() == 4 and _dims(c) == {-1, -2},
+        "to reduce the last two dimensions",
+        lambda call: _dims(call) == {-1, -2},
     ),
-    "static_shapes": ("static shapes for this op", lambda call: not call.is_dynamic),
+    "static_shapes": ("static shapes for this op", lambda call: not call.dynamic_shape),
     "stride_within_kernel": ("a stride no longer than the kernel", _stride_within_kernel),
     "undilated_strides": ("a stride of 1 with dilation", _undilated_strides),
     "ungrouped_per_channel": ("per-tensor weights when groups > 1", _ungrouped_per_channel),

@@ -10,7 +10,8 @@ from torch.fx import Node
 from qpasses.analysis import Dataflow
 from qpasses.diagnostics.rules.numerics import Problems
 from qpasses.diagnostics.rules.problem import Problem
-from qpasses.tables.ops import lookup_names
+from qpasses.ir import qdq_row
+from qpasses.tables.ops import is_a
 
 # Softmax makes zeros of scores this far down, so only a mask asks for such a range.
 _MASK_DEPTH = -100.0
@@ -19,6 +20,7 @@ _COARSE_STEP = 0.1
 # How many nodes, Q/DQ included, are searched for the softmax after a mask and for the mask's origin.
 _REACH = 40
 
+_SOFTMAX = ("aten.softmax", "aten._safe_softmax", "aten.log_softmax", "aten.exp")
 _MIXES = ("aten.bmm", "aten.mm", "aten.addmm", "aten.linear", "aten.convolution")
 
 
@@ -30,23 +32,15 @@ def ruined_by_masks(flow: Dataflow) -> Problems:
         if lowest > _MASK_DEPTH or step < _COARSE_STEP:
             continue
         downstream = _near(node, lambda n: () if _is(n, *_MIXES) else n.users)
-        if any(
-            _is(n, "aten.softmax", "aten._safe_softmax", "aten.log_softmax", "aten.exp") for n in downstream
-        ):
-            if mask := _mask(flow, node):
-                yield (
-                    node,
-                    Problem(
-                        "mask-range",
-                        f"The mask {mask} stretches the range of the scores, so the softmax after it is wrong.",
-                        "Mask with a moderate value such as -20, or keep this op and the softmax in float.",
-                        f"the range starts at {lowest:.3g}, in steps of {step:.3g}",
-                    ),
-                )
+        if any(_is(n, *_SOFTMAX) for n in downstream) and (mask := _mask(flow, node)):
+            message = f"The mask {mask} stretches the range of the scores, which spoils the softmax."
+            remedy = "Mask with a moderate value such as -20, or keep this op and the softmax in float."
+            detail = f"the range starts at {lowest:.3g}, in steps of {step:.3g}"
+            yield node, Problem("mask-range", message, remedy, detail)
 
 
 def _is(node: Node, *names: str) -> bool:
-    return node.op == "call_function" and any(name in names for name in lookup_names(node.target))
+    return node.op == "call_function" and is_a(node.target, *names)
 
 
 def _near(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
@@ -74,7 +68,9 @@ def _mask(flow: Dataflow, node: Node) -> str | None:
     """Names the operand that masks the others, if one does."""
     operands = node.all_input_nodes
     if _is(node, "aten.where", "aten.masked_fill"):
-        return _origin(flow, next(n for n in operands if not flow.is_float(n)))
+        # A choice between two constants makes a mask, and does no harm until it meets the scores.
+        scores = [n for n in operands if flow.is_float(n) and not flow.program.is_constant(n)]
+        return _origin(flow, next(n for n in operands if not flow.is_float(n))) if scores else None
 
     def upstream(start: Node) -> Iterator[Node]:
         return _near(start, lambda n: n.all_input_nodes)
@@ -85,12 +81,11 @@ def _mask(flow: Dataflow, node: Node) -> str | None:
     deep = [n for n in depth if depth[n] <= _MASK_DEPTH]
     dwarfing = [n for n in deep if all(depth[n] < 4 * depth[other] for other in depth if other is not n)]
     masks = dwarfing or ([n for n in deep if n in unmixed] if len(unmixed) < len(operands) else [])
-    # Subtracting the maximum is how a decomposed softmax starts, and no mask.
     return _origin(flow, masks[0]) if masks and len(depth) > 1 else None
 
 
 def _origin(flow: Dataflow, mask: Node) -> str:
-    """The input that a mask is made from, or else the constant."""
-    sources = [n for n in _near(mask, lambda n: n.all_input_nodes) if n.op != "call_function"]
-    source = next((n for n in sources if not flow.program.is_constant(n)), sources[0] if sources else mask)
-    return repr(source.name)
+    """The input that a mask is made from, or else the nearest op or constant that makes it."""
+    sources = [n for n in _near(mask, lambda n: n.all_input_nodes) if qdq_row(n.target) is None]
+    inputs = (n for n in sources if n.op == "placeholder" and not flow.program.is_constant(n))
+    return repr(next(inputs, sources[0] if sources else mask).name)

@@ -1,13 +1,15 @@
 """Programs that lower without complaint and then compute the wrong values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from qpasses.analysis import Dataflow, shared_encodings
+from qpasses.diagnostics.blocks import count
 from qpasses.diagnostics.rules.encodings import matching_schemes, weight_of
+from qpasses.diagnostics.rules.placement import INTEGER
 from qpasses.diagnostics.rules.problem import Problem
 from qpasses.ir import Encoding, bind
 
@@ -17,20 +19,15 @@ Problems = Iterator[tuple[Node, Problem]]
 _HARMLESS_ROUNDING = 0.01
 
 
-def unshared_encodings(flow: Dataflow) -> Problems:
+def unshared_encodings(flow: Dataflow, kinds: Mapping[Node, str]) -> Problems:
     for group in shared_encodings(flow):
-        for node in group.conflicts:
+        for node in (node for node in group.conflicts if kinds.get(node) == INTEGER):
             encodings = filter(None, map(flow.encoding, flow.dequantizers(node) + flow.quantizers(node)))
             found = dict.fromkeys(f"({e.scale:.6g}, {e.zero_point})" for e in encodings if not e.block)
-            yield (
-                node,
-                Problem(
-                    "shared-encoding",
-                    "Its operands and results must share one encoding, and they differ.",
-                    "Tie them with a SharedQuantizationSpec, as qp.quantize does.",
-                    f"scales and zero points {', '.join(found)}; {len(group.ops)} op(s) are tied together here",
-                ),
-            )
+            message = "Its operands and results must share one encoding, and they differ."
+            remedy = "Tie them with a SharedQuantizationSpec, as qp.quantize does."
+            detail = f"scales and zero points {', '.join(found)}, in a tie of {count(len(group.ops), 'op')}"
+            yield node, Problem("shared-encoding", message, remedy, detail)
 
 
 def overflowing_biases(flow: Dataflow) -> Problems:
@@ -38,16 +35,10 @@ def overflowing_biases(flow: Dataflow) -> Problems:
     for node in flow.ops:
         weight = weight_of(node)
         bias = bind(node)["bias"] if weight else None
-        if bias and flow.program.is_constant(bias) and (count := _overflows(flow, node, bias)):
-            yield (
-                node,
-                Problem(
-                    "bias-overflow",
-                    "Its bias does not fit the accumulator at input scale times weight scale, and saturates.",
-                    "Widen the weight scale of those channels until it fits, as qp.quantize does.",
-                    f"in {count} channel(s)",
-                ),
-            )
+        if bias and flow.program.is_constant(bias) and (channels := _overflows(flow, node, bias)):
+            message = "Its bias saturates the accumulator, whose step is input scale times weight scale."
+            remedy = "Widen the weight scale of those channels until it fits, as qp.quantize does."
+            yield node, Problem("bias-overflow", message, remedy, f"in {count(channels, 'channel')}")
 
 
 def _overflows(flow: Dataflow, node: Node, bias: Node) -> int:
@@ -71,17 +62,12 @@ def rounded_block_scales(flow: Dataflow) -> Problems:
     for node in flow.ops:
         weight = weight_of(node)
         encoding = flow.encoding(weight) if weight and weight in flow.dequantizers(node) else None
-        if encoding and encoding.granularity in ("group", "block"):
-            if (error := _rounding_error(encoding, bits)) > _HARMLESS_ROUNDING:
-                yield (
-                    node,
-                    Problem(
-                        "block-scales",
-                        f"The backend rounds its block scales to {bits} bits, so it will differ from the Q/DQ graph.",
-                        f"Make each block's scale a multiple of 1/{1 << bits} of its channel's largest.",
-                        f"scales move by up to {error:.0%}",
-                    ),
-                )
+        if encoding is None or encoding.granularity not in ("group", "block"):
+            continue
+        if (error := _rounding_error(encoding, bits)) > _HARMLESS_ROUNDING:
+            message = f"The backend rounds block scales to {bits} bits, and will differ from the Q/DQ graph."
+            remedy = f"Make each block's scale a multiple of 1/{1 << bits} of its channel's largest."
+            yield node, Problem("block-scales", message, remedy, f"scales move by up to {error:.0%}")
 
 
 def _rounding_error(encoding: Encoding, bits: int) -> float:

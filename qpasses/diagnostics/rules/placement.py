@@ -1,15 +1,15 @@
 """Where each op will run: on the backend in integers, on the backend in float, or on the CPU."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch.fx import Node
 
 from qpasses.analysis import Dataflow, regions
 from qpasses.diagnostics.rules.call import Call, Decomposer
-from qpasses.diagnostics.rules.encodings import matching_schemes, unreadable_encoding
+from qpasses.diagnostics.rules.encodings import matching_schemes, unreadable_encoding, weight_of
 from qpasses.diagnostics.rules.limits import broken_limit
 from qpasses.diagnostics.rules.problem import Problem
-from qpasses.ir import bind
 from qpasses.ir.ops import is_edge
 from qpasses.tables import FLOAT, Rule
 from qpasses.tables.ops import op_name
@@ -33,6 +33,9 @@ def place(flow: Dataflow) -> dict[Node, Verdict]:
     """A verdict for each op that survives lowering."""
     judge = _Judge(flow)
     verdicts = {node: verdict for node in flow.ops if (verdict := judge.op(node))}
+    for node, verdict in verdicts.items():
+        if verdict == INTEGER and isinstance(verdicts.get(flow.head(node)), Problem):
+            verdicts[node] = FLOAT if flow.table.runs(node.target, FLOAT) else _ORPHANED
     if any(rule.trivial for rule in flow.table.ops.values()):
         for region in regions(flow, kinds(verdicts)):
             if region.kind != HOST and all(flow.table.rule(node.target).trivial for node in region.ops):
@@ -44,6 +47,11 @@ def kinds(verdicts: Mapping[Node, Verdict]) -> dict[Node, str]:
     return {node: HOST if isinstance(verdict, Problem) else verdict for node, verdict in verdicts.items()}
 
 
+_ORPHANED = Problem(
+    "not-quantized",
+    "It is fused with the op before it, which stays on the CPU and hands it floats.",
+    "Get that op delegated, and this one follows.",
+)
 _TRIVIAL = Problem(
     "trivial-delegate",
     "It computes nothing and no delegated op is next to it, so the backend leaves it out.",
@@ -55,6 +63,7 @@ class _Judge:
     def __init__(self, flow: Dataflow) -> None:
         self.flow, self.table = flow, flow.table
         self.decomposer = Decomposer()
+        self.runs_floats = any(FLOAT in rule.native for rule in self.table.ops.values())
         self.quantize = f"qp.quantize(model, calibration, {self.table.name!r})"
 
     def op(self, node: Node) -> Verdict | None:
@@ -62,53 +71,51 @@ class _Judge:
         call = Call.of(node, self.flow.program.val, self.flow.is_stored)
         if _does_nothing(call):
             return None
-        if call.is_dynamic and not self.table.dynamic_shapes:
+        if call.dynamic_shape and not self.table.dynamic_shapes:
             return Problem(
                 "dynamic-shape",
                 "It has a dynamic size, and the backend needs static shapes.",
                 "Export the quantized model again without dynamic_shapes.",
-                f"shape {next(list(t.shape) for t in call.tensors if not all(isinstance(n, int) for n in t.shape))}",
+                f"shape {call.dynamic_shape}",
             )
         if problem := unreadable_encoding(self.flow, node):
             return problem
-        verdict = self._whole(call)
-        if self._is_final(call, verdict) or (parts := self.decomposer.parts(call)) is None:
-            return verdict
-        return self._in_parts(call, verdict, parts)
+        whole = self._under(self.table.rule(call.op), call, node)
+        if not self._may_decompose(call, whole) or (parts := self.decomposer.parts(call)) is None:
+            return whole
+        return self._in_parts(node, whole, [part for part in parts if not _does_nothing(part)])
 
-    def _is_final(self, call: Call, verdict: Verdict) -> bool:
-        if is_edge(call.node.target) or not call.arguments or call.is_a(*_RENAMED):
-            return True
-        if isinstance(verdict, Problem):
-            return verdict.rule not in ("unsupported-op", "op-limit") or call.is_a(*_NORM_PASSES)
-        return verdict == INTEGER or self.table.lists(call.op) or bool(self.table.defaults.native)
+    def _may_decompose(self, call: Call, whole: Verdict) -> bool:
+        """Whether what lowering makes of an op could fare differently from the op."""
+        if is_edge(call.node.target) or not call.arguments or call.is_a(*_RENAMED, *_NORM_PASSES):
+            return False
+        if isinstance(whole, Problem):
+            return whole.rule == "op-limit" or not self.table.lists(call.op) or not self.table.runs(call.op)
+        # Such an op passed as a case of another, but its parts may include more than that one.
+        return not self.table.lists(call.op) and self.runs_floats and not self.table.defaults.native
 
-    def _in_parts(self, call: Call, whole: Verdict, parts: list[Call]) -> Verdict | None:
-        """Parts have no Q/DQ between them, so several of them can only run in float."""
-        parts = [part for part in parts if not _does_nothing(part)]
-        for part in parts:
-            rule = self.table.rule(part.op)
+    def _in_parts(self, node: Node, whole: Verdict, parts: list[Call]) -> Verdict | None:
+        if len(parts) == 1:
+            verdicts = [self._under(self.table.rule(parts[0].op), parts[0], node)]
+        else:
+            verdicts = [self._bare(part) for part in parts]
+        for part, verdict in zip(parts, verdicts, strict=True):
+            if not isinstance(verdict, Problem):
+                continue
+            if isinstance(whole, Problem) and (whole.rule != "unsupported-op" or not self.runs_floats):
+                return whole
             if len(parts) == 1:
-                verdict = self._under(rule, part, call.node)
-            elif rule.native and (
-                FLOAT in rule.native or not any(t.is_floating_point() for t in part.tensors)
-            ):
-                verdict = broken_limit(part, rule) or (FLOAT if FLOAT in rule.native else INTEGER)
-            else:
-                verdict = self._unsupported(part, rule)
-            if isinstance(verdict, Problem):
-                if isinstance(whole, Problem) and (whole.rule == "op-limit" or part.is_a(op_name(call.op))):
-                    return whole
-                if isinstance(whole, Problem) and (
-                    len(parts) == 1 or not self.table.runs("aten.add.Tensor", FLOAT)
-                ):
-                    return whole if verdict.rule == "unsupported-op" else verdict
-                becomes = f"Lowering splits it up, and the {op_name(part.op)} in it stays on the CPU."
-                return Problem(verdict.rule, f"{becomes} {verdict.message}", verdict.remedy, verdict.detail)
-        return verdict if parts else None
+                return verdict
+            split = f"Lowering splits it up, and the {op_name(part.op)} in it stays on the CPU."
+            return replace(verdict, message=f"{split} {verdict.message}")
+        return verdicts[0] if verdicts else None
 
-    def _whole(self, call: Call) -> Verdict:
-        return self._under(self.table.rule(call.op), call, call.node)
+    def _bare(self, part: Call) -> Verdict:
+        """The verdict on a call with no Q/DQ around it."""
+        rule = self.table.rule(part.op)
+        if FLOAT in rule.native if part.has_floats else rule.native:
+            return broken_limit(part, rule) or (FLOAT if part.has_floats else INTEGER)
+        return self._unsupported(part, rule)
 
     def _under(self, rule: Rule, call: Call, node: Node) -> Verdict:
         """The verdict on a call that has the Q/DQ of `node` around it."""
@@ -116,26 +123,26 @@ class _Judge:
             return self._unsupported(call, rule)
         if problem := broken_limit(call, rule):
             return problem
-        if not any(tensor.is_floating_point() for tensor in call.tensors):
+        if not call.has_floats:
             return INTEGER
         integer = self.flow.is_integer(node)
         schemes = matching_schemes(self.flow, node)
         if any(name in rule.native for name in schemes):
             return self._unmarked(node) or (INTEGER if integer else FLOAT)
-        weight = bind(node).get("weight") if rule.whole_scheme else None
+        weight = weight_of(node) if rule.whole_scheme else None
         if FLOAT in rule.native and weight not in self.flow.dequantizers(node):
             return FLOAT
-        native = ", ".join(rule.native)
+        runs = f"runs only as {', '.join(rule.native)}"
         if integer:
             return Problem(
                 "unsupported-scheme",
-                f"It is quantized as {' or '.join(schemes) or 'no scheme of the table'}, and runs only as {native}.",
+                f"It is quantized as {' or '.join(schemes) or 'no scheme of the table'}, and {runs}.",
                 "Give it one of those with `overrides=` in qp.quantize.",
             )
         operands = self.flow.float_operands(self.flow.head(node))
         return Problem(
             "not-quantized",
-            f"It is {'only partly' if self.flow.dequantizers(node) else 'not'} quantized, and runs only as {native}.",
+            f"It is {'only partly' if self.flow.dequantizers(node) else 'not'} quantized, and {runs}.",
             f"Quantize it, as {self.quantize} does.",
             f"it reads {operands[0].name} in float" if operands else "its result is used in float",
         )

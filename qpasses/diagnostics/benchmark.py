@@ -1,6 +1,5 @@
 """`benchmark`: what each pass costs in time and memory, and how that grows with the graph."""
 
-import copy
 import gc
 import math
 import statistics
@@ -9,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from qpasses.diagnostics.blocks import Block, Cell, Column, Listing, count
-from qpasses.diagnostics.hosting import Meter, apply, require_passes
+from qpasses.diagnostics.hosting import Meter, apply, fresh_copy, require_passes
 from qpasses.diagnostics.meters import peak_bytes, seconds
 from qpasses.diagnostics.report import Report
 from qpasses.errors import QPassesError
@@ -153,17 +152,10 @@ def _count(program: ProgramLike) -> int:
     return sum(len(graph.nodes) for graph in Program(program).graphs)
 
 
-def _fresh(program: ProgramLike) -> ProgramLike:
-    fresh = copy.deepcopy(program)
-    for node in Program(fresh).nodes():  # A copied node shares the dicts in its meta, which passes add to.
-        node.meta.update({key: dict(value) for key, value in node.meta.items() if type(value) is dict})
-    return fresh
-
-
 def _run(passes: Any, program: ProgramLike, meter: Meter) -> list[_Sample]:
     """A sample for each pass."""
     samples, nodes = [], _count(program)
-    fresh = _fresh(program)
+    fresh = fresh_copy(program)
     gc.collect()
     for applied in apply(passes, fresh, meter):
         samples.append(_Sample(applied.name, applied.cost, nodes, nodes := _count(applied.program)))

@@ -1,6 +1,8 @@
 """Runs anything that people call a pass, as its usual host would, one pass at a time."""
 
+import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +16,7 @@ from torch.fx.passes.infra.pass_base import PassBase
 from torch.nn import Module
 
 from qpasses.errors import QPassesError
-from qpasses.ir import ProgramLike
+from qpasses.ir import Program, ProgramLike
 from qpasses.passes.base import Pass
 
 Meter = Callable[[Callable[[], Any]], tuple[Any, float]]
@@ -31,11 +33,13 @@ class Applied(NamedTuple):
     modified: bool | None
     """What the pass said, or None if it did not say."""
     cost: float
+    needs_program: bool
+    """Whether it, or a pass before it, would be lost with a GraphModule alone."""
 
 
 def apply(passes: Any, program: ProgramLike, meter: Meter = lambda call: (call(), 0.0)) -> Iterator[Applied]:
     """Runs a pass, a list or manager of them, or a class or function that makes either from the program."""
-    pending = [passes]
+    pending, needs_program = [passes], False
     while pending:
         pass_ = pending.pop()
         if (members := _members(pass_)) is not None:
@@ -43,12 +47,22 @@ def apply(passes: Any, program: ProgramLike, meter: Meter = lambda call: (call()
         elif isinstance(pass_, type):
             pending.append(_construct(pass_, program))
         else:
-            result, cost = _call(pass_, program, meter)
+            argument, (result, cost) = _call(pass_, program, meter)
+            needs_program |= not isinstance(pass_, Pass) and (argument is program or bool(_held(pass_)))
             if _is_pass(result):
                 pending.append(result)
             else:
                 program, modified = _adopt(program, result, pass_)
-                yield Applied(name_of(pass_), program, modified, cost)
+                yield Applied(name_of(pass_), program, modified, cost, needs_program)
+
+
+def fresh_copy(program: ProgramLike) -> ProgramLike:
+    """A copy that no pass can reach the original through."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Of torch's own pytree specs.
+        fresh = copy.deepcopy(program)
+    for node in Program(fresh).nodes():  # A copied node shares the dicts in its meta, which passes add to.
+        node.meta.update({key: dict(value) for key, value in node.meta.items() if type(value) is dict})
+    return fresh
 
 
 def name_of(pass_: Any) -> str:
@@ -110,36 +124,42 @@ def _construct(kind: type, program: ProgramLike) -> Any:
     return made
 
 
-def _call(pass_: Callable[..., Any], program: ProgramLike, meter: Meter) -> tuple[Any, float]:
+def _call(pass_: Callable[..., Any], program: ProgramLike, meter: Meter) -> tuple[ProgramLike, Any]:
+    """Gives what the pass took, the program or its module, and the meter's answer."""
     if not isinstance(program, ExportedProgram):
         if isinstance(pass_, ExportedProgramPassBase) and not isinstance(pass_, Pass):
             raise NotAPassError(f"{name_of(pass_)} needs an ExportedProgram, not a GraphModule. Give it one.")
-        return meter(partial(pass_, program))
+        return program, meter(partial(pass_, program))
+    module = program.graph_module
     with _lent(pass_, program):
         if isinstance(pass_, PassBase):
-            return meter(partial(pass_, program.graph_module))
+            return module, meter(partial(pass_, module))
         parameter = next(iter(inspect.signature(pass_).parameters.values()))
         if not isinstance(pass_, ExportedProgramPassBase) and not _asks_for_program(parameter):
             try:
-                result, cost = meter(partial(pass_, program.graph_module))
-                if not _is_pass(result):
-                    return result, cost
+                reading = meter(partial(pass_, module))
+                if not _is_pass(reading[0]):
+                    return module, reading
             except AttributeError as error:  # Perhaps it took the module for the program.
-                if error.obj is not program.graph_module or not hasattr(program, str(error.name)):
+                if error.obj is not module or not hasattr(program, str(error.name)):
                     raise
-        return meter(partial(pass_, program))
+        return program, meter(partial(pass_, program))
+
+
+def _held(pass_: Any) -> dict[str, ExportedProgram]:
+    attributes = getattr(pass_, "__dict__", {})
+    return {name: value for name, value in attributes.items() if isinstance(value, ExportedProgram)}
 
 
 @contextmanager
 def _lent(pass_: Any, program: ExportedProgram) -> Iterator[None]:
     """A pass that was built around one program works on this one for the length of a call."""
-    attributes = getattr(pass_, "__dict__", {})
-    held = {name: value for name, value in attributes.items() if isinstance(value, ExportedProgram)}
-    attributes.update(dict.fromkeys(held, program))
+    attributes, held = getattr(pass_, "__dict__", {}), _held(pass_)
+    attributes |= dict.fromkeys(held, program)
     try:
         yield
     finally:
-        attributes.update(held)
+        attributes |= held
 
 
 def _adopt(program: ProgramLike, result: Any, pass_: Any) -> tuple[ProgramLike, bool | None]:

@@ -1,0 +1,159 @@
+"""One run of a pass on one example, and all that the laws may ask about it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qpasses.analysis.integer_ops import holds_floats
+from qpasses.analysis.io import RECORD, named_inputs, named_outputs
+from qpasses.diagnostics.hosting import NotAPassError, apply
+from qpasses.ir import Program, ProgramLike, aten_op
+from qpasses.ir.annotations import is_folded
+from qpasses.passes.unfold_qdq import UnfoldQDQ
+from qpasses.tables import Table
+from qpasses.testing.fingerprint import fingerprint, tensors_of
+from qpasses.testing.running import Machine, Results, bits
+from qpasses.testing.sketch import Example
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is on trial, and on what terms."""
+
+    passes: Any
+    given: Any
+    tolerance: float
+    refusals: tuple[type[BaseException], ...]
+    ours: bool
+    """Whether all the passes are of qpasses, and so promise more."""
+    tables: Mapping[str, Table]
+    """Those of the passes, by name."""
+
+
+class Step(NamedTuple):
+    name: str
+    modified: bool | None
+    change: str | None
+    retraced: bool
+
+
+class Trial:
+    """A law reads `before`, `after`, `inputs` and `modified`, and edits none of them."""
+
+    def __init__(self, subject: Subject, example: Example) -> None:
+        self.subject, self.example = subject, example
+        self.inputs = example.inputs
+        self.after = example.build()
+        self.steps: list[Step] = []
+        self.error: Exception | None = None
+        self.damage: str | None = None
+        """What the pass that raised had changed by then."""
+        self.lent = {name: (tensor, bits(tensor)) for name, tensor in tensors_of(self.after).items()}
+        self.prepared = True
+        try:
+            self.after = _result(subject.given, self.after)
+        except Exception:
+            self.prepared = False
+        else:
+            self._apply()
+
+    def _apply(self) -> None:
+        seen, module = fingerprint(self.after), Program(self.after).module
+        results = apply(self.subject.passes, self.after)
+        while True:
+            try:
+                applied = next(results, None)
+            except NotAPassError:
+                raise
+            except Exception as error:
+                self.error, self.damage = error, seen.change_to(fingerprint(self.after))
+                return
+            if applied is None:
+                return
+            self.after = applied.program
+            now, new = fingerprint(self.after), Program(self.after).module
+            self.steps.append(Step(applied.name, applied.modified, seen.change_to(now), new is not module))
+            seen, module = now, new
+
+    @cached_property
+    def before(self) -> ProgramLike:
+        """The program as the pass got it."""
+        return _result(self.subject.given, self.example.build())
+
+    @property
+    def modified(self) -> bool | None:
+        """What the pass said, or None if it did not say."""
+        claims = [step.modified for step in self.steps if step.modified is not None]
+        return any(claims) if claims else None
+
+    @property
+    def changed(self) -> bool:
+        return any(step.change for step in self.steps)
+
+    @property
+    def refused(self) -> bool:
+        return not self.prepared or (isinstance(self.error, self.subject.refusals) and not self.damage)
+
+    def again(self, *more: Any) -> ProgramLike:
+        """Another `after`, free to edit, with more passes applied to it. This is quicker than a copy."""
+        return _result([self.subject.given, self.subject.passes, *more], self.example.build())
+
+    @cached_property
+    def folded(self) -> bool:
+        """Whether qpasses folded it."""
+        return any(map(is_folded, Program(self.after).nodes()))
+
+    @cached_property
+    def unfolded(self) -> ProgramLike:
+        return self.again(UnfoldQDQ()) if self.folded else self.after
+
+    def feed(self, inputs: Sequence[Any]) -> list[Any]:
+        """The example's inputs as `after` takes them: `QuantizeIO` leaves their Q to the caller."""
+        recorded = self.after.graph.output_node().meta.get(RECORD)
+        if recorded is None:
+            return list(inputs)
+        fed = []
+        for (name, (_, uses)), node, value in zip(
+            named_inputs(Program(self.example.program)).items(),
+            Program(self.after).user_inputs(),
+            inputs,
+            strict=True,
+        ):
+            if holds_floats(value) and not holds_floats(node.meta["val"]):
+                quantize = uses[0].chain[0].conversion
+                assert recorded.inputs.get(name) == quantize.encoding, (
+                    f"Input {name!r} has the wrong encoding."
+                )
+                value = aten_op(quantize.op)(value, **quantize.arguments)
+            fed.append(value)
+        return fed
+
+    def restore(self, results: Results) -> Results:
+        """`after`'s results as the example gives them: `QuantizeIO` leaves their DQ to the caller."""
+        recorded = self.after.graph.output_node().meta.get(RECORD)
+        outputs = named_outputs(Program(self.example.program)) if recorded else {}
+        restored = dict(results)
+        for position, (name, (_, use)) in enumerate(outputs.items()):
+            value = results.get(key := f"output {position}")
+            if use and use.dequantized and isinstance(value, Tensor) and not holds_floats(value):
+                dequantize = use.chain[-1].conversion
+                assert recorded.outputs.get(name) == dequantize.encoding, (
+                    f"Output {name!r} has the wrong encoding."
+                )  # type: ignore[union-attr]
+                restored[key] = aten_op(dequantize.op)(value, **dequantize.arguments)
+        return restored
+
+    @cached_property
+    def runs(self) -> list[tuple[Machine, Results]]:
+        """`unfolded`, run on each of the example's samples."""
+        machines = ((Machine(self.unfolded), inputs) for inputs in self.example.samples)
+        return [(machine, machine.results(self.feed(inputs))) for machine, inputs in machines]
+
+
+def _result(passes: Any, program: ProgramLike) -> ProgramLike:
+    for applied in apply(passes, program):
+        program = applied.program
+    return program

@@ -1,6 +1,7 @@
 """What every benchmark shares: the figure it reports and a timer that is fair on a noisy machine."""
 
 import gc
+import importlib
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -64,6 +65,10 @@ def race(
             runner(*arguments)
             best[name] = min(best[name], (time.perf_counter() - start) * 1e3)
     return best
+
+
+def measure(name: str) -> list[Figure]:
+    return importlib.import_module(f"benchmarks.{name}").run()
 
 
 def main(run: Callable[[], list[Figure]]) -> None:

@@ -75,7 +75,8 @@ class _Analysis:
             if conversion := agreed_conversion(readers):
                 self.stored[source] = conversion
         self._find_unconverted()
-        converted = {n for use in each(self.uses) if use.chain for n in (use.source, use.consumer)}
+        chained = [use for use in each(self.uses) if use.chain]
+        converted = {use.source for use in chained} | {use.consumer for use in chained}
         joined = {n for source in self.unconverted for n in (source, *source.users)} & self.uses.keys()
         nodes = [n for n in self.uses if n in converted or n in joined or qdq_row(n.target)]
         faults = {node: fault for node in nodes if (fault := self._fault(node))}
@@ -87,7 +88,7 @@ class _Analysis:
         if not fault and (encoding := self.unconverted.get(node)):
             op = FAMILIES["per_tensor"].quantize
             output = Conversion.spell(edge_op(op) if self.program.is_edge else op, encoding, ())
-        inputs = tuple(use.dequantized or self.unconverted.get(use.source) for use in self.uses[node])
+        inputs = tuple([use.dequantized or self.unconverted.get(use.source) for use in self.uses[node]])
         return Annotation(self.table.name, inputs, output, not fault, fault)
 
     def _find_unconverted(self) -> None:
@@ -104,10 +105,12 @@ class _Analysis:
             if ends and all(consumer.target is getitem for consumer in consumers):
                 self.unconverted[node] = None
             elif len(consumers) == 1 and ends and only_moves(ends[0].target):
-                end = self.stored.get(ends[0])
-                self._pass_on(node, end.encoding if end else self.unconverted[ends[0]])
+                self._pass_on(node, self._encoding(ends[0]))
             elif len(consumers) == 1 and ends and self._fuses(node, ends[0]):
                 self.unconverted[node] = None
+
+    def _encoding(self, node: Node) -> Encoding | None:
+        return self.stored[node].encoding if node in self.stored else self.unconverted.get(node)
 
     def _fuses(self, node: Node, activation: Node) -> bool:
         while node.op == "call_function" and only_moves(node.target):  # `to_edge` puts a view after a linear.
@@ -115,7 +118,7 @@ class _Analysis:
         return node.op == "call_function" and self.table.rule(node.target).fuses_with(activation.target)
 
     def _is_read_as_is(self, node: Node) -> bool:
-        readers = self.readers.get(node, ())
+        readers = () if node in self.stored else self.readers.get(node, ())
         return bool(readers) and not any(u.chain for u in readers) and holds_floats(self.program.val(node))
 
     def _pass_on(self, node: Node, encoding: Encoding | None) -> None:
@@ -174,23 +177,13 @@ class _Analysis:
             from_integers = use.chain and not use.chain[0].conversion.quantizes
             if use.reinterprets or (from_integers and use.source not in self.stored):
                 return f"{self.table.name!r} cannot read the integers of {use.source.name!r} in two encodings"
-        if node in self.unconverted:
-            outputs = [use.consumer for use in self.readers[node] if use.consumer.target is getitem]
-            if (
-                len(
-                    {
-                        self.stored[o].encoding if o in self.stored else self.unconverted.get(o)
-                        for o in outputs
-                    }
-                    - {None}
-                )
-                > 1
-            ):
-                return f"{self.table.name!r} gives all outputs of an op one encoding, and these have several"
+        outputs = [user for user in node.users if user.target is getitem] if node in self.unconverted else []
+        if outputs and len(set(filter(None, map(self._encoding, outputs)))) > 1:
+            return f"{self.table.name!r} gives all outputs of an op one encoding, and these have several"
         return None
 
     def _spread(self, faults: dict[Node, str]) -> None:
-        pending = list(faults)
+        pending = list(faults) if self.unconverted else []
         while pending:
             node = pending.pop()
             joined = [

@@ -10,7 +10,6 @@ from qpasses.analysis.folding import Folding
 from qpasses.analysis.integer_ops import Scope
 from qpasses.backends import arm, qnn, samsung
 from qpasses.ir import Conversion
-from qpasses.ir.uses import Uses
 from qpasses.tables import Table
 
 Meta = dict[Node, dict[str, Any]]
@@ -20,14 +19,14 @@ Meta = dict[Node, dict[str, Any]]
 class Format:
     scope: Scope
     keys: tuple[str, ...]
-    describe: Callable[[Folding, Uses], Meta]
-    """The entries of each node's `meta`, given the uses as they stand once folded."""
+    describe: Callable[[Folding], Meta]
+    """The entries of each node's `meta`."""
     describe_quantize: Callable[[Conversion], dict[str, Any]] = lambda conversion: {}
     """The entries of a Q that is put back at a boundary."""
 
 
 FORMATS = {
-    None: Format("use", (), lambda folding, uses: {}),
+    None: Format("use", (), lambda folding: {}),
     "arm": Format("argument", arm.KEYS, arm.describe),
     "qnn": Format("node", qnn.KEYS, qnn.describe, qnn.describe_quantize),
     "samsung": Format("node", samsung.KEYS, samsung.describe, samsung.describe_quantize),

@@ -4,7 +4,6 @@ Importing that backend can start an SDK download, so the keys are spelled out he
 """
 
 from collections import defaultdict
-from functools import cache
 from operator import getitem
 from typing import Any
 
@@ -15,7 +14,7 @@ from qpasses.backends.per_node import requantized, stored_values
 from qpasses.backends.plain import plain_arguments
 from qpasses.errors import QPassesError
 from qpasses.ir import Conversion, qdq_row
-from qpasses.ir.uses import Use, Uses, each
+from qpasses.ir.uses import Use
 from qpasses.ir.values import in_dependency_order
 from qpasses.tables.ops import lookup_names
 
@@ -23,21 +22,21 @@ KEYS = ("quant_attrs", "requantize", "bypass_node", "fallback_node")
 _WEIGHTED = ("aten.convolution", "aten.linear")  # These also take a quantized weight beside a float input.
 
 
-def describe(folding: Folding, uses: Uses) -> dict[Node, dict[str, Any]]:
+def describe(folding: Folding) -> dict[Node, dict[str, Any]]:
     meta: dict[Node, dict[str, Any]] = defaultdict(dict)
-    attrs = cache(_attrs)
-    program, stored = folding.program, stored_values(folding, uses)
+    uses = folding.uses
+    program, stored = folding.program, stored_values(folding)
     for node, conversion in stored.items():
         if conversion.quantizes and conversion.encoding.block and program.is_constant(node):
             raise QPassesError(
                 f"Node {node.name!r} is a float weight with a Q per {conversion.encoding.granularity}, which "
                 "QNN's builders cannot apply. Use convert_pt2e(..., fold_quantize=True)."
             )
-        meta[node]["quant_attrs"] = dict(attrs(conversion))
-    for use in requantized(uses):
-        encoding = attrs(use.chain[-2].conversion)["encoding"]
+        meta[node]["quant_attrs"] = _attrs(conversion)
+    for use in requantized(folding):
+        encoding = _attrs(use.chain[-2].conversion)["encoding"]
         by_consumer = meta[use.source].setdefault("requantize", {})
-        by_consumer[use.consumer.name] = {**attrs(use.chain[-1].conversion), "encoding": encoding}
+        by_consumer[use.consumer.name] = {**_attrs(use.chain[-1].conversion), "encoding": encoding}
 
     # A float op whose result is quantized runs outside, and the next delegate quantizes its input.
     floats = [
@@ -48,7 +47,7 @@ def describe(folding: Folding, uses: Uses) -> dict[Node, dict[str, Any]]:
     }
     # The preprocess step erases every Q/DQ inside a delegate, which is right for a weight's alone.
     outside.update(node for node in uses if qdq_row(node.target))
-    explicit = [(node, use) for use in each(uses) for node in use.nodes if node]
+    explicit = [(node, use) for use in folding.explicit for node in use.nodes if node]
     outside.update(
         [n for n, use in explicit if use.consumer in outside or not _is_weight_of_op(folding, use)]
     )
@@ -73,7 +72,8 @@ def _is_weight_of_op(folding: Folding, use: Use) -> bool:
 
 def _attrs(conversion: Conversion) -> dict[str, Any]:
     op, attrs = plain_arguments(conversion)
-    if conversion.encoding.granularity not in ("tensor", "channel"):
+    if conversion.encoding.block and conversion.encoding.granularity != "channel":
         attrs |= {"scale": conversion.roles["scale"], "dtype": conversion.encoding.dtype}
         attrs |= {"quant_min": conversion.encoding.quant_min, "quant_max": conversion.encoding.quant_max}
-    return {**attrs, "encoding": op}
+    attrs["encoding"] = op
+    return attrs

@@ -1,8 +1,8 @@
 """How integers stand for real numbers: `x = (q - zero_point) * scale`, block by block."""
 
 import math
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -41,6 +41,7 @@ class Encoding:
     zero_point: float | Tensor = 0
     block: Block = ()
     float_dtype: torch.dtype = torch.float32
+    _summary: tuple[object, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         least, greatest = dtype_range(self.dtype)
@@ -49,38 +50,49 @@ class Encoding:
                 f"The range [{self.quant_min}, {self.quant_max}] is empty or exceeds {self.dtype}. "
                 f"Choose one within [{least}, {greatest}]."
             )
-        for scale in _extremes(self.scale):
+        scales, zero_points = _extremes(self.scale), _extremes(self.zero_point)
+        for scale in scales:
             if not 0 < scale < math.inf:
                 raise QPassesError(f"A scale is {scale}. Use positive, finite scales; calibrate again.")
-        zero_points = _extremes(self.zero_point)
         for zero_point in zero_points:
             if not least <= zero_point <= greatest:
                 raise QPassesError(
                     f"A zero point is {zero_point}, outside {self.dtype}. Use one in [{least}, {greatest}]."
                 )
-        if isinstance(self.zero_point, Tensor) and len(set(zero_points)) < 2:
-            shared = zero_points[0] if zero_points else 0
-            object.__setattr__(self, "zero_point", int(shared) if shared == int(shared) else shared)
-        self._make_blocks_canonical()
-
-    def _make_blocks_canonical(self) -> None:
-        scale, zero_point = self.scale, self.zero_point
-        grid = scale.shape if isinstance(scale, Tensor) else ()
-        if isinstance(zero_point, Tensor) and zero_point.shape != grid:
-            raise QPassesError(
-                f"Zero points of shape {list(zero_point.shape)} do not fit scales of shape {list(grid)}. "
-                "Give one for each scale."
-            )
-        block: Block = ()
-        if not isinstance(scale, Tensor) or scale.numel() == 1:
-            object.__setattr__(self, "scale", float(scale))
-        elif len(grid) == len(self.block):
-            block = tuple(None if count == 1 else size for count, size in zip(grid, self.block, strict=True))
+        fields = vars(self)  # The way to write to a frozen instance.
+        if len(zero_points) < 2:
+            (shared,) = zero_points or [0]
+            fields["zero_point"] = int(shared) if shared == int(shared) else shared
+        if isinstance(self.scale, Tensor) or len(zero_points) > 1:
+            fields["block"] = self._canonical_block()
         else:
+            fields["block"] = ()
+        if not self.block:
+            fields["scale"] = float(*scales)
+        fields["_summary"] = (
+            self.dtype,
+            self.quant_min,
+            self.quant_max,
+            self.block,
+            self.float_dtype,
+            scales,
+            zero_points,
+        )
+
+    def _canonical_block(self) -> Block:
+        grid = self.scale.shape if isinstance(self.scale, Tensor) else ()
+        if isinstance(self.zero_point, Tensor) and self.zero_point.shape != grid:
+            raise QPassesError(
+                f"Zero points of shape {list(self.zero_point.shape)} do not fit scales of shape "
+                f"{list(grid)}. Give one for each scale."
+            )
+        if math.prod(grid) == 1:
+            return ()
+        if len(grid) != len(self.block):
             raise QPassesError(
                 f"Scales of shape {list(grid)} do not fit the block {self.block}. Give both the same rank."
             )
-        object.__setattr__(self, "block", block)
+        return tuple(None if count == 1 else size for count, size in zip(grid, self.block, strict=True))
 
     @property
     def bits(self) -> int:
@@ -92,12 +104,12 @@ class Encoding:
     def symmetric(self) -> bool:
         return not isinstance(self.zero_point, Tensor) and self.zero_point == 0
 
-    @cached_property
+    @property
     def granularity(self) -> str:
         """The simplest of "tensor", "channel", "token", "group" and "block" that describes the block."""
-        sizes = [size for size in self.block if size is not None]
-        if not sizes:
+        if not self.block:
             return "tensor"
+        sizes = [size for size in self.block if size is not None]
         if sizes == [1]:
             return "channel"
         if set(sizes) == {1} and self.block[-1] is None:
@@ -109,19 +121,16 @@ class Encoding:
         """The first dimension along which the scales vary."""
         return next((dim for dim, size in enumerate(self.block) if size is not None), 0)
 
-    @cached_property
-    def _numbers(self) -> tuple[object, ...]:
-        parameters = (p.shape if isinstance(p, Tensor) else p for p in (self.scale, self.zero_point))
-        return self.dtype, self.quant_min, self.quant_max, self.block, self.float_dtype, *parameters
-
     def __hash__(self) -> int:
-        return hash(self._numbers)
+        return hash(self._summary)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Encoding) or self._numbers != other._numbers:
+        if not isinstance(other, Encoding) or self._summary != other._summary:
             return False
+        if self is other or not self.block:
+            return True
         pairs = (self.scale, other.scale), (self.zero_point, other.zero_point)
-        return self is other or all(bool((a == b).all()) for a, b in pairs if isinstance(a, Tensor))
+        return all(torch.equal(torch.as_tensor(a).double(), torch.as_tensor(b).double()) for a, b in pairs)
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -129,7 +138,11 @@ class Encoding:
         return f"{symmetry} {dtype} [{self.quant_min}, {self.quant_max}] per {self.granularity}"
 
 
-def _extremes(parameter: float | Tensor) -> list[float]:
+def _extremes(parameter: float | Tensor) -> tuple[float, ...]:
+    """The least and the greatest value, or the only one."""
     if not isinstance(parameter, Tensor):
-        return [parameter]
-    return [extreme.item() for extreme in torch.aminmax(parameter)] if parameter.numel() else []
+        return (parameter,)
+    if not parameter.numel():
+        return ()
+    least, greatest = (extreme.item() for extreme in torch.aminmax(parameter))
+    return (least,) if least == greatest else (least, greatest)

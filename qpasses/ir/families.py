@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from typing import Any, Self
 
 import torch
@@ -122,6 +122,9 @@ def _roles(op: Any) -> dict[str, str]:
     return {name: roles.get(name, name) for name in list(defaults(op))[1:]}
 
 
+_recent = lru_cache(maxsize=8)(Encoding)  # A DQ mostly follows its Q, and can share its encoding.
+
+
 @dataclass(frozen=True, eq=False)
 class Conversion:
     """A Q or DQ with constant parameters: what it means, and how it was spelled."""
@@ -130,14 +133,14 @@ class Conversion:
     arguments: Mapping[str, Any]
     """By schema name, without the input. Tensors are real."""
     encoding: Encoding
+    quantizes: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        vars(self)["quantizes"] = _ROWS[self.op][1]
 
     @property
     def family(self) -> Family:
         return _ROWS[self.op][0]
-
-    @cached_property
-    def quantizes(self) -> bool:
-        return _ROWS[self.op][1]
 
     @property
     def roles(self) -> Roles:
@@ -148,18 +151,18 @@ class Conversion:
         family, quantizes = _ROWS[op]
         roles = {role: arguments[name] for name, role in _roles(op).items()}
         dtype = roles.get("dtype", input_dtype)
-        least, greatest = (
-            limit if roles.get(role) is None else int(roles[role])
-            for role, limit in zip(("quant_min", "quant_max"), dtype_range(dtype), strict=True)
-        )
-        scale, zero_point, block = roles["scale"], roles.get("zero_point"), family.block(roles, shape)
-        if zero_point is None or (isinstance(zero_point, Tensor) and not zero_point.numel()):
-            zero_point = 0
-        if isinstance(scale, Tensor):
-            scale = _per_block(scale, block, shape)
-        if isinstance(zero_point, Tensor):
-            zero_point = _per_block(zero_point, block, shape)
+        least, greatest = dtype_range(dtype)
+        least = least if roles.get("quant_min") is None else int(roles["quant_min"])
+        greatest = greatest if roles.get("quant_max") is None else int(roles["quant_max"])
         float_dtype = input_dtype if quantizes else roles["float_dtype"] or torch.float32
+        scale, zero_point = roles["scale"], roles.get("zero_point")
+        if not isinstance(scale, Tensor):
+            return cls(op, arguments, _recent(dtype, least, greatest, scale, zero_point, (), float_dtype))
+        block = family.block(roles, shape)
+        scale = _per_block(scale, block, shape)
+        zero_point = (
+            _per_block(zero_point, block, shape) if zero_point is not None and zero_point.numel() else 0
+        )
         return cls(op, arguments, Encoding(dtype, least, greatest, scale, zero_point, block, float_dtype))
 
     @classmethod
@@ -217,12 +220,10 @@ def _per_block(parameter: Tensor, block: Block, shape: Shape) -> Tensor:
     """Scales or zero points, with one dimension for each of the tensor's."""
     if len(block) == len(shape) and all(size is None or size > 0 for size in block):
         # A dimension with a scale per block is static, since the scales are constant.
-        counts = [
-            divmod(int(whole), size) if size else (1, 0) for size, whole in zip(block, shape, strict=True)
-        ]
-        grid = [count for count, _ in counts]
-        if parameter.numel() == math.prod(grid) and not any(rest for _, rest in counts):
-            return parameter.detach().reshape(grid)
+        counts = [int(whole) / size if size else 1 for size, whole in zip(block, shape, strict=True)]
+        grid = [*map(int, counts)]
+        if grid == counts and parameter.numel() == math.prod(grid):
+            return (parameter.detach() if parameter.requires_grad else parameter).reshape(grid)
     raise QPassesError(
         f"Scales or zero points of shape {list(parameter.shape)} do not fit a tensor of shape {list(shape)} "
         f"in blocks of {[size or 'all' for size in block]}. Give one for each block."

@@ -44,8 +44,10 @@ def _default(argument: Any) -> Any:
 
 def bind(node: Node) -> dict[str, Any]:
     """Every argument of an op's node by its schema name, however it was passed or left out."""
-    arguments = defaults(node.target)
-    return {**arguments, **dict(zip(arguments, node.args, strict=False)), **node.kwargs}
+    names = defaults(node.target)
+    arguments = names.copy()
+    arguments.update(zip(names, node.args, strict=False), **node.kwargs)
+    return arguments
 
 
 def operands(node: Node) -> list[Node]:

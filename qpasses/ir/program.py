@@ -1,7 +1,8 @@
 """One view of a GraphModule or an ExportedProgram, ATen or edge."""
 
 from collections.abc import Hashable
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -19,7 +20,7 @@ from qpasses.errors import QPassesError
 from qpasses.ir.aliasing import overwritten
 from qpasses.ir.bodies import Call, add_placeholder, calls_in
 from qpasses.ir.families import Conversion, qdq_row
-from qpasses.ir.guard import FoldedProgram, set_guard
+from qpasses.ir.guard import FoldedProgram, recompile, set_guard
 from qpasses.ir.ops import aten_op, bind, is_edge
 from qpasses.ir.values import Faker, in_dependency_order
 
@@ -59,7 +60,7 @@ class Program:
                 self.modules |= {body.graph: body for body in call.bodies}
                 self._callers |= {body.graph: call for body in call.bodies}
         self._inferred: dict[Node, Any] = {}
-        self._conversions: dict[Any, Conversion | None] = {}
+        self._conversions: dict[Node, Conversion | None] = {}
         self._evaluated: dict[Node, Any] = {}
         self._constant: dict[Node, bool] = {}
         self._holders: dict[Graph, dict[int, Node]] = {}
@@ -75,7 +76,7 @@ class Program:
         return list(self.modules)
 
     def nodes(self) -> list[Node]:
-        return [node for graph in self.modules for node in graph.nodes]
+        return list(chain.from_iterable(graph.nodes for graph in self.modules))
 
     @cached_property
     def is_edge(self) -> bool:
@@ -173,20 +174,19 @@ class Program:
                 if n.op == "call_function":
                     known = _is_pure(n.target) and all(self._constant[i] for i in n.all_input_nodes)
                 else:
-                    known = n.op in ("placeholder", "get_attr") and isinstance(self._stored(n), Tensor)
+                    stored = self._stored(n) if n.op in ("placeholder", "get_attr") else None
+                    if known := isinstance(stored, Tensor) and n not in stale:
+                        self._evaluated[n] = stored
                 self._constant[n] = known and n not in stale
         return self._constant[node]
 
     def constant(self, node: Node) -> Any:
         """A constant node's real value, or None for any other node. It is shared: never write to it."""
-        if node not in self._evaluated and self.is_constant(node):
+        if self.is_constant(node) and node not in self._evaluated:
             for n in in_dependency_order(node, self._evaluated.__contains__):
-                if n.op == "call_function":
-                    args, kwargs = map_arg((n.args, n.kwargs), self._evaluated.__getitem__)
-                    with torch.no_grad():
-                        self._evaluated[n] = aten_op(n.target)(*args, **kwargs)
-                else:
-                    self._evaluated[n] = self._stored(n)
+                args, kwargs = map_arg((n.args, n.kwargs), self._evaluated.__getitem__)
+                with torch.no_grad():
+                    self._evaluated[n] = aten_op(n.target)(*args, **kwargs)
         return self._evaluated.get(node)
 
     def add_constant(self, tensor: Tensor, name: str, before: Node) -> Node:
@@ -257,35 +257,32 @@ class Program:
         """What a Q or DQ node does. None for other nodes, and if its parameters come at run time."""
         if qdq_row(node.target) is None:
             return None
-        value = self.val(self.input_of(node))
-        # Parameters that are numbers fit any shape, so such calls are read once.
-        shape = str(value.shape) if len(node.all_input_nodes) > 1 else None
-        key = node.target, node.args[1:], node.kwargs, value.dtype, shape
-        if key not in self._conversions:
-            self._conversions[key] = self._read(node, value)
-        return self._conversions[key]
+        if node not in self._conversions:
+            self._conversions[node] = self._read(node)
+        return self._conversions[node]
 
-    def _read(self, node: Node, value: Tensor) -> Conversion | None:
-        _, *arguments = bind(node).items()
-        parameters: list[Node] = []
-        map_arg(arguments, parameters.append)
-        if not all(map(self.is_constant, parameters)):
-            return None
-        real = {name: map_arg(argument, self.constant) for name, argument in arguments}
+    def _read(self, node: Node) -> Conversion | None:
+        arguments = bind(node)
+        value = self.val(arguments.pop(next(iter(arguments))))
+        for name, argument in arguments.items() if len(node._input_nodes) > 1 else ():
+            if isinstance(argument, Node) and self.is_constant(argument):
+                arguments[name] = self.constant(argument)
+            elif isinstance(argument, Node) or (isinstance(argument, list) and Node in map(type, argument)):
+                return None
         try:
-            return Conversion.read(node.target, real, value.shape, value.dtype)
+            return Conversion.read(node.target, arguments, value.shape, value.dtype)
         except QPassesError as error:
             raise QPassesError(f"Node {node.name!r}: {error}") from None
 
     # Editing
 
-    def erase(self, node: Node) -> None:
-        """Removes an unused node, and then whatever pure nodes only it used. Inputs stay."""
-        pending = [node]
+    def erase(self, *nodes: Node) -> None:
+        """Removes those of `nodes` that are unused, then the pure nodes that only they used. Inputs stay."""
+        pending, asked = list(nodes), set(nodes)
         while pending:
             dead = pending.pop()
-            if not dead.users and not dead._erased and (dead is node or _is_removable(dead)):
-                pending += dead.all_input_nodes
+            if not dead.users and not dead._erased and (dead in asked or _is_removable(dead)):
+                pending += dead._input_nodes
                 dead.graph.erase_node(dead)
 
     def touch(self) -> None:
@@ -314,10 +311,11 @@ class Program:
             for spec, node in zip(specs, self.outputs(), strict=True):
                 if not isinstance(spec.arg, ConstantArgument):
                     spec.arg = type(spec.arg)(node.name)
-        self.module.recompile()
+        recompile(self.module)
         self._edited = False
 
 
+@cache
 def _is_pure(op: Any) -> bool:
     op = aten_op(op)
     if not isinstance(op, OpOverload):

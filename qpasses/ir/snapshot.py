@@ -47,4 +47,4 @@ def _members(module: GraphModule) -> dict[str, Any]:
 
 
 def _state(node: Node) -> tuple[Node, Any, Any, dict[str, Any]]:
-    return node, node.target, (node.args, node.kwargs), dict(node.meta)
+    return node, node.target, (node.args, node.kwargs), node.meta.copy()

@@ -4,12 +4,12 @@ Each step of a chain is either shown, as a node, or folded into the `meta` of th
 Folding, inserting IO and unfolding all leave the chains as they are, and change only which steps are shown.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
-from itertools import compress, count, pairwise
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from qpasses.errors import QPassesError
 from qpasses.ir.annotations import FOLDED, Chain, Step
@@ -33,44 +33,48 @@ Mask = tuple[bool, ...]
 """For each step of a chain, whether it is shown."""
 
 
-class Use(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Use:
     """One operand of one consumer."""
 
     source: Node
     consumer: Node
-    chain: Chain = ()
-    nodes: tuple[Node | None, ...] = ()
+    chain: Chain
+    nodes: tuple[Node | None, ...]
     """For each step, its node, or None if it is folded."""
+    shown: Mask = field(init=False)
+    reads_values: bool = field(init=False)
+    """False if the consumer needs only the shape."""
+    dequantized: Encoding | None = field(init=False, default=None)
+    """The encoding in which the consumer reads it, if the chain ends in a DQ."""
+    recoded: Chain = field(init=False)
+    """The steps whose encoding differs from that of the step before."""
 
-    @property
-    def shown(self) -> Mask:
-        return tuple([node is not None for node in self.nodes])
-
-    @property
-    def reads_values(self) -> bool:
-        return self.consumer.target not in READS_SHAPE
-
-    @property
-    def dequantized(self) -> Encoding | None:
-        """The encoding in which the consumer reads it, if the chain ends in a DQ."""
-        last = self.chain[-1].conversion if self.chain else None
-        return last.encoding if last and not last.quantizes else None
+    def __post_init__(self) -> None:
+        self.shown = tuple(map(bool, self.nodes))
+        self.reads_values = self.consumer.target not in READS_SHAPE
+        encoding = None
+        recoded: list[Step] = []
+        for step in self.chain:
+            before, encoding = encoding, step.conversion.encoding
+            if before is not None and before is not encoding and before != encoding:
+                recoded.append(step)
+        self.recoded = tuple(recoded)
+        if self.chain and not self.chain[-1].conversion.quantizes:
+            self.dequantized = encoding
 
     @property
     def reinterprets(self) -> bool:
         """Whether a DQ reads integers in another encoding than the Q before it wrote."""
-        steps = pairwise(step.conversion for step in self.chain)
-        return any(a.quantizes and a.encoding != b.encoding for a, b in steps)
-
-    @property
-    def stages(self) -> list[Step]:
-        """The first step, and each later one that changes the encoding."""
-        changes = (b for a, b in pairwise(self.chain) if a.conversion.encoding != b.conversion.encoding)
-        return [*self.chain[:1], *changes]
+        return bool(self.recoded) and not all(step.conversion.quantizes for step in self.recoded)
 
 
 Uses = dict[Node, list[Use]]
 """Every node that is not a step of some chain, in graph order, with a use for each operand."""
+
+
+_Link = tuple[Node, Chain, Step]
+"""A shown step: the node that it reads, the steps folded in between, and itself."""
 
 
 def why_explicit(program: Program, node: Node) -> str | None:
@@ -84,71 +88,87 @@ def why_explicit(program: Program, node: Node) -> str | None:
 
 
 def trace(program: Program) -> Uses:
-    if "uses" in program.facts:
-        return program.facts["uses"]  # type: ignore[no-any-return]
+    if "uses" not in program.facts:
+        program.facts["uses"] = {
+            node: read for graph in program.graphs for node, read in _trace(program, graph).items()
+        }
+    return program.facts["uses"]  # type: ignore[no-any-return]
+
+
+def _trace(program: Program, graph: Graph) -> Uses:
     uses: Uses = {}
-    steps: dict[Node, tuple[Node, Chain, Step]] = {}
-    for node in program.nodes():
-        if qdq_row(node.target) and not why_explicit(program, node):
-            conversion = program.conversion(node)
-            assert conversion
-            folded = node.meta.get(FOLDED, [()])[0]
-            steps[node] = program.input_of(node), folded, Step(node.name, conversion)
+    steps: dict[Node, _Link] = {}
+    anything_moves = not program.overwritten(graph)
+    for node in graph.nodes:
+        if not node._input_nodes:  # A partition's placeholder has the meta of the op that it stands for.
+            uses[node] = []
             continue
-        read = operands(node)
-        chains = node.meta.get(FOLDED, ())
-        if qdq_row(node.target) or not any(chains) or not read:
-            # A partition's placeholder has the meta of the op that it stands for.
-            chains = [*chains, *[()] * len(read)][: len(read)]
-        if len(chains) != len(read):
-            raise QPassesError(
-                f"Node {node.name!r} has other operands than when it was folded. "
-                "Run the pass that changed it before FoldQDQ."
-            )
-        uses[node] = [
-            _follow(operand, node, chain, steps) for operand, chain in zip(read, chains, strict=True)
-        ]
-    program.facts["uses"] = uses
+        folded = node.meta.get(FOLDED, ())
+        if (conversion := program.conversion(node)) and (anything_moves or not why_explicit(program, node)):
+            steps[node] = program.input_of(node), folded[0] if folded else (), Step(node.name, conversion)
+        else:
+            uses[node] = [
+                _follow(operand, node, chain, steps) for operand, chain in _with_folded(node, folded)
+            ]
     return uses
 
 
-def _follow(source: Node, consumer: Node, folded: Chain, steps: dict[Node, tuple[Node, Chain, Step]]) -> Use:
-    chain: list[Step] = [*reversed(folded)]
+def _follow(source: Node, consumer: Node, folded: Chain, steps: dict[Node, _Link]) -> Use:
+    if source not in steps:
+        return Use(source, consumer, folded, (None,) * len(folded))
+    chain: list[Step] = [*folded[::-1]]
     nodes: list[Node | None] = [None] * len(folded)
     while source in steps:
         nodes.append(source)
         source, folded, step = steps[source]
-        chain += step, *reversed(folded)
-        nodes += [None] * len(folded)
-    return Use(source, consumer, tuple(reversed(chain)), tuple(reversed(nodes)))
+        chain.append(step)
+        if folded:
+            chain += folded[::-1]
+            nodes += [None] * len(folded)
+    return Use(source, consumer, tuple(chain[::-1]), tuple(nodes[::-1]))
+
+
+def _with_folded(node: Node, folded: tuple[Chain, ...]) -> Iterable[tuple[Node, Chain]]:
+    read = operands(node)
+    if len(folded) == len(read):
+        return zip(read, folded, strict=True)
+    if any(folded) and not qdq_row(node.target):
+        raise QPassesError(
+            f"Node {node.name!r} has other operands than when it was folded. "
+            "Run the pass that changed it before FoldQDQ."
+        )
+    return zip(read, (*folded, *[()] * len(read)), strict=False)
 
 
 def each(uses: Uses) -> Iterable[Use]:
-    return (use for operands in uses.values() for use in operands)
+    return itertools.chain.from_iterable(uses.values())
 
 
 def agreed_conversion(uses: list[Use]) -> Conversion | None:
     """The conversion with which all these uses of one value begin, if there is one."""
     first = uses[0].chain[0].conversion if uses and uses[0].chain else None
-    return first if first and all(u.chain and same_bits(first, u.chain[0].conversion) for u in uses) else None
+    for use in uses[1:]:
+        if not (first and use.chain and same_bits(first, use.chain[0].conversion)):
+            return None
+    return first
 
 
-def changes(uses: Uses, shown: Callable[[Use], Mask]) -> dict[Node, list[Mask]]:
-    """The consumers for which other steps are to be shown than are now, with a mask for each operand."""
-    masks = {consumer: [shown(use) if use.chain else () for use in read] for consumer, read in uses.items()}
-    return {consumer: mask for consumer, mask in masks.items() if mask != [u.shown for u in uses[consumer]]}
+def changes(uses: Uses, shown: Callable[[Use], Mask]) -> dict[Use, Mask]:
+    """The uses in which other steps are to be shown than are now, in graph order."""
+    return {use: mask for use in each(uses) if use.chain and (mask := shown(use)) != use.shown}
 
 
-def render(program: Program, uses: Uses, masks: dict[Node, list[Mask]]) -> dict[Node, Conversion]:
+def render(program: Program, uses: Uses, masks: dict[Use, Mask]) -> dict[Node, Conversion]:
     """Edits the graph until just the chosen steps are nodes. Gives the nodes that it added."""
     added = {}
-    order = {node: position for position, node in enumerate(program.nodes())}
-    built = {key: node for use in each(uses) if any(use.nodes) for key, node in _keyed_nodes(use)}
-    for consumer, wanted in masks.items():
+    order = dict(zip(program.nodes(), itertools.count()))
+    kept = (use for use in each(uses) if True in use.shown and True in masks.get(use, use.shown))
+    built = {key: node for use in kept for key, node in _keyed_nodes(use)}
+    for consumer in dict.fromkeys(use.consumer for use in masks):
         read, folded = [], []
-        for use, mask in zip(uses[consumer], wanted, strict=True):
+        for use in uses[consumer]:
             value, start = use.source, 0
-            for position in compress(count(), mask):
+            for position in itertools.compress(itertools.count(), masks.get(use, use.shown)):
                 key = _, pending, step = value, use.chain[start:position], use.chain[position]
                 if key not in built or order.get(built[key], -1) > order[consumer]:
                     built[key] = node = Builder(program, consumer).convert(value, step.conversion, step.name)
@@ -158,9 +178,7 @@ def render(program: Program, uses: Uses, masks: dict[Node, list[Mask]]) -> dict[
             folded.append(use.chain[start:])
         set_operands(consumer, read)
         consumer.meta[FOLDED] = tuple(folded)
-    for node in reversed(order):
-        if node not in uses:
-            program.erase(node)
+    program.erase(*(node for node in order if node not in uses))
     program.touch()
     return added
 

@@ -14,6 +14,8 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def in_dependency_order(node: Node, known: Callable[[Node], bool]) -> list[Node]:
     """`node` and what it depends on, short of what is `known`, inputs first. Depth costs no stack."""
+    if not node.args and not node.kwargs:
+        return [node]
     order: dict[Node, None] = {}
     pending = [node]
     while pending:
@@ -47,14 +49,16 @@ class Faker:
         return self._results[key]
 
     def cast(self, value: FakeTensor, dtype: torch.dtype) -> Any:
-        return self.call(torch.ops.aten.empty_like.default, (value,), {"dtype": dtype})
+        if (key := (_signature(value), dtype)) not in self._results:
+            self._results[key] = self.call(torch.ops.aten.empty_like.default, (value,), {"dtype": dtype})
+        return self._results[key]
 
 
 def _signature(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         layout = (*value.shape, *value.stride())
         symbolic = getattr(value, "_has_symbolic_sizes_strides", False)
-        return value.dtype, value.device, _signature(layout) if symbolic else layout
+        return value.dtype, getattr(value, "fake_device", None), _signature(layout) if symbolic else layout
     if isinstance(value, tuple | list):
         return tuple(map(_signature, value))
     if isinstance(value, _SYMBOLIC):

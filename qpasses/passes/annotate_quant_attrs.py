@@ -30,9 +30,9 @@ class AnnotateQuantAttrs(TablePass):
         form = format_of(self.backend)
         folding = plan_folding(program, self.backend, form.scope)
         recorded = {node: node.meta[ANNOTATION] for node in program.nodes() if ANNOTATION in node.meta}
-        if _meaning(recorded) == _meaning(folding.annotations):
+        if len(recorded) == len(folding.annotations) and _meaning(recorded) == _meaning(folding.annotations):
             return None
-        meta = form.describe(folding, folding.folded_uses)
+        meta = form.describe(folding)
 
         def edit() -> None:
             if recorded:
@@ -47,6 +47,7 @@ def record(folding: Folding, meta: Meta) -> None:
         node.meta[ANNOTATION] = annotation
     for node, entries in meta.items():
         node.meta.update(entries)
+    folding.program.facts["recorded"] = folding
 
 
 def forget(program: Program) -> None:

@@ -1,6 +1,8 @@
 """What every pass shares: it plans, then edits in place, and answers each host in that host's terms."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar, overload
 
@@ -15,6 +17,18 @@ from qpasses.ir.annotations import is_folded
 from qpasses.tables import Table, TableLike, load_table
 
 Edit = Callable[[], None]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A pass makes many small objects and no garbage to speak of, yet each collection walks all of torch."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +69,9 @@ class Pass(ExportedProgramPassBase):  # type: ignore[misc]
     def __call__(self, target: GraphModule) -> PassResult: ...
     def __call__(self, target: ProgramLike) -> ExportedProgramPassResult | PassResult:
         program = Program(target, self.edge_program)
-        modified = self.run(program)
-        program.commit()
+        with _collector_paused():
+            modified = self.run(program)
+            program.commit()
         if isinstance(target, ExportedProgram):
             return ExportedProgramPassResult(target, modified)
         return PassResult(target, modified)

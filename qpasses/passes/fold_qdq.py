@@ -5,12 +5,15 @@ that stay in float, and wherever the backend's meta cannot stand for them; `expl
 """
 
 from dataclasses import dataclass
+from functools import partial
 
-from qpasses.analysis.folding import plan_folding
+from torch.fx import Node
+
+from qpasses.analysis.folding import Folding, plan_folding
 from qpasses.backends.formats import format_of
 from qpasses.errors import QPassesError
 from qpasses.ir import Builder, Program, ProgramLike, qdq_row
-from qpasses.ir.uses import Use, changes, each, render, trace, why_explicit
+from qpasses.ir.uses import Use, render, why_explicit
 from qpasses.passes.annotate_quant_attrs import is_folded_for, record, require_annotations
 from qpasses.passes.base import Edit, TablePass
 from qpasses.tables import Table
@@ -27,33 +30,45 @@ class FoldQDQ(TablePass):
         refuse_explicit_backend(program, self.backend)
         if is_folded_for(program, self.backend):
             return None
-        form = format_of(self.backend)
         # Other passes may have run since the annotations were made, so they are made anew.
-        folding = plan_folding(program, self.backend, form.scope)
+        folding = self._folding(program)
         require_annotations(folding, self.backend, "FoldQDQ")
-        kept = [] if self.weights else [use for use in each(folding.uses) if folding.is_weight(use)]
-        masks = changes(
-            folding.uses, lambda u: u.shown if kept and folding.is_weight(u) else folding.shown(u)
-        )
+        masks = folding.masks()
         if not masks:
             return None
+        if not self.weights and (shared := _shared_weights(folding)):
+            return partial(self._unshare_and_fold, program, shared)
+        current = program.facts.get("recorded") is folding
+        meta = {} if current else format_of(self.backend).describe(folding)
 
         def edit() -> None:
+            if not current:
+                record(folding, meta)
             render(program, folding.uses, masks)
-            _unshare(program, kept)
-            record(folding, form.describe(folding, trace(program)) if form.keys else {})
             program.set_folded(True)
 
         return edit
 
+    def _unshare_and_fold(self, program: Program, shared: list[tuple[Use, Node]]) -> None:
+        """Gives each reader of a weight its own DQ: one may end up in a delegate and another outside."""
+        for use, dequantize in shared:
+            if use.consumer in dequantize.users:
+                own = Builder(program, use.consumer).convert(use.source, use.chain[0].conversion)
+                use.consumer.replace_input_with(dequantize, own)
+                program.erase(dequantize)
+        program.touch()
+        self.run(program)
+
+    def _folding(self, program: Program) -> Folding:
+        folding = plan_folding(program, self.backend, format_of(self.backend).scope)
+        return folding if self.weights else folding.keeping_weights()
+
     def explain(self, target: ProgramLike) -> dict[str, str]:
         """The name of each Q/DQ node that folding leaves explicit, and why."""
         program = Program(target, self.edge_program)
-        folding = plan_folding(program, self.backend, format_of(self.backend).scope)
+        folding = self._folding(program)
         reasons = {node: why_explicit(program, node) for node in folding.uses if qdq_row(node.target)}
-        for use in each(folding.uses):
-            if obstacle := folding.obstacle(use):
-                reasons |= dict.fromkeys(filter(None, use.nodes), obstacle)
+        reasons |= {node: reason for use, reason in folding.explicit.items() for node in use.nodes if node}
         return {node.name: reason for node, reason in reasons.items() if reason}
 
 
@@ -66,12 +81,6 @@ def refuse_explicit_backend(program: Program, table: Table) -> None:
         )
 
 
-def _unshare(program: Program, weights: list[Use]) -> None:
-    """Gives each reader of a weight its own DQ, since one may end up in a delegate and another outside."""
-    shared = [(use, use.nodes[0]) for use in weights if use.nodes[0] and len(use.nodes[0].users) > 1]
-    for use, dequantize in shared:
-        if use.consumer in dequantize.users:
-            own = Builder(program, use.consumer).convert(use.source, use.chain[0].conversion)
-            use.consumer.replace_input_with(dequantize, own)
-            program.erase(dequantize)
-    program.touch()
+def _shared_weights(folding: Folding) -> list[tuple[Use, Node]]:
+    weights = [(use, use.nodes[0]) for use in folding.explicit if folding.is_weight(use)]
+    return [(use, node) for use, node in weights if node and sum(u in folding.uses for u in node.users) > 1]

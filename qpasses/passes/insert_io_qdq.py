@@ -9,7 +9,9 @@ The middle pair appears only if `sin` reads another encoding than `tanh` writes.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
+
+from torch.fx import Node
 
 from qpasses.analysis.folding import plan_folding
 from qpasses.analysis.integer_ops import holds_floats
@@ -32,9 +34,12 @@ class InsertIOQDQ(TablePass):
         refuse_explicit_backend(program, self.backend)
         if not is_folded_for(program, self.backend):
             self._require_nothing_to_fold(program)
-        before = trace(program)
-        uses = {consumer: [_mend_cut(program, use) for use in read] for consumer, read in before.items()}
-        masks = changes(uses, _boundaries)
+        integer = set(filter(is_integer_op, program.nodes()))
+        uses = {
+            consumer: [use if use.chain else _mend_cut(program, use) for use in read]
+            for consumer, read in trace(program).items()
+        }
+        masks = changes(uses, partial(_boundaries, integer))
         if not masks:
             return None
 
@@ -50,21 +55,23 @@ class InsertIOQDQ(TablePass):
     def _require_nothing_to_fold(self, program: Program) -> None:
         folding = plan_folding(program, self.backend, format_of(self.backend).scope)
         require_annotations(folding, self.backend, "FoldQDQ and InsertIOQDQ")
-        if node := next(iter(changes(folding.uses, folding.shown)), None):
-            raise QPassesError(f"Node {node.name!r} is not folded yet. Run FoldQDQ before InsertIOQDQ.")
+        if use := next(iter(folding.masks()), None):
+            raise QPassesError(
+                f"Node {use.consumer.name!r} is not folded yet. Run FoldQDQ before InsertIOQDQ."
+            )
 
 
-def _boundaries(use: Use) -> Mask:
+def _boundaries(integer: set[Node], use: Use) -> Mask:
     if not use.reads_values:
         return use.shown
-    conversions = [step.conversion for step in use.chain]
-    shown = [True] * len(conversions)
-    for position, (a, b) in enumerate(pairwise(conversions)):
-        if b.quantizes and a.encoding == b.encoding:  # The same integers again.
-            shown[position] = shown[position + 1] = False
-    if conversions[0].quantizes and is_integer_op(use.source):
+    chain, recoded = use.chain, set(use.recoded)
+    shown = [True] * len(chain)
+    for position in range(1, len(chain)):
+        if chain[position].conversion.quantizes and chain[position] not in recoded:
+            shown[position - 1] = shown[position] = False  # A DQ and a Q that give the same integers again.
+    if use.source in integer and chain[0].conversion.quantizes:
         shown[0] = False
-    if use.dequantized and is_integer_op(use.consumer):
+    if use.consumer in integer and use.dequantized:
         shown[-1] = False
     return tuple(shown)
 
@@ -72,7 +79,7 @@ def _boundaries(use: Use) -> Mask:
 def _mend_cut(program: Program, use: Use) -> Use:
     """Where a partitioner cut the graph, the Q/DQ were folded into a node on the other side."""
     annotation = use.source.meta.get(ANNOTATION)
-    if use.chain or not (annotation and annotation.integer and use.reads_values):
+    if not (annotation and annotation.integer and use.reads_values):
         return use
     if (is_integer_op(use.source) and is_integer_op(use.consumer)) or not holds_floats(
         program.val(use.source)

@@ -1,6 +1,7 @@
 """What folding removes, what it leaves, and what it refuses."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -154,6 +155,24 @@ def test_a_folded_graph_refuses_to_run(form):
     for module in [*modules, copy.deepcopy(modules[0])]:
         with pytest.raises(qp.QPassesError, match="UnfoldQDQ"):
             module(*inputs)
+
+
+def test_a_folded_program_is_saved_only_once_unfolded():
+    program, inputs = case("per_channel_weight")
+    expected, file = run(program, inputs), io.BytesIO()
+    qp.Pipeline(lower())(program)
+    with pytest.raises(RuntimeError, match="UnfoldQDQ"):
+        torch.export.save(program, io.BytesIO())
+    qp.UnfoldQDQ()(program)
+    torch.export.save(program, file)
+    assert_same_bits(run(torch.export.load(file), inputs), expected)
+
+
+def test_a_folded_graph_shows_its_true_code():
+    program, _ = case("per_tensor")
+    qp.Pipeline(fold())(program)
+    assert "tanh" in program.graph_module.code
+    assert "quantize_per_tensor" not in program.graph_module.code
 
 
 def test_a_folded_program_passes_the_strict_edge_verifier():

@@ -1,0 +1,22 @@
+# The public names. `__init__.py` reads this file too.
+from . import kernels as kernels
+from .analysis.io import io_encodings as io_encodings
+from .calibration.norms import NormQuantizer as NormQuantizer
+from .calibration.quantize import quantize as quantize
+from .diagnostics.benchmark import benchmark as benchmark
+from .diagnostics.check import check as check
+from .diagnostics.compare import compare as compare
+from .errors import QPassesError as QPassesError
+from .ir import Encoding as Encoding
+from .passes.annotate_quant_attrs import AnnotateQuantAttrs as AnnotateQuantAttrs
+from .passes.decompose_norms import DecomposeGroupNorm as DecomposeGroupNorm
+from .passes.decompose_norms import DecomposeNorms as DecomposeNorms
+from .passes.fold_qdq import FoldQDQ as FoldQDQ
+from .passes.insert_io_qdq import InsertIOQDQ as InsertIOQDQ
+from .passes.legalize_qdq import LegalizeQDQ as LegalizeQDQ
+from .passes.pipeline import Pipeline as Pipeline
+from .passes.qnn_passes import qnn_passes as qnn_passes
+from .passes.quantize_io import QuantizeIO as QuantizeIO
+from .passes.unfold_qdq import UnfoldQDQ as UnfoldQDQ
+from .tables import Table as Table
+from .tables import load_table as load_table

@@ -23,7 +23,9 @@ BACKENDS = [name for name in builtin_names() if name != "generic"]
 LOWERED_AS = {
     "aten.__and__": "aten.bitwise_and",
     "aten.__or__": "aten.bitwise_or",
+    "aten.adaptive_avg_pool1d": "aten.adaptive_avg_pool2d",
     "aten.adaptive_avg_pool2d": "aten.mean",
+    "aten.leaky_relu": "aten.prelu",
     "aten.pixel_shuffle": "aten.permute",
     "aten.pixel_unshuffle": "aten.permute",
     "aten.repeat_interleave": "aten.expand",
@@ -61,6 +63,10 @@ def qnn(name):
         for op in builders.node_visitor_manager._node_visitor_dict
     ]
     decomposed = _mentioned(Path(_passes.__file__).parent.glob("decompose_*.py"))
+    # These two passes do not name their op.
+    passes = {pass_.__name__ for pass_ in _passes.qnn_pass_manager.QnnPassManager.get_annotation_passes()}
+    for op in ("roll", "scaled_dot_product_attention"):
+        decomposed += [f"aten.{op}"] * (f"Decompose{op.title().replace('_', '')}" in passes)
     return [*ops, *decomposed, "aten.alias", "aten.clone"], get_skip_decomp_table()
 
 

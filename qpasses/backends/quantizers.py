@@ -1,6 +1,7 @@
 """The vendors' own quantizers, set up from a table's schemes."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -40,7 +41,7 @@ def vendor_quantizer(schemes: Schemes, scheme_of: SchemeOf) -> Quantizer:
 
 def _builder(vendor: str) -> Callable[[Schemes, SchemeOf], Quantizer]:
     builders = {"tosa": _arm, "qnn": _qnn, "exynos": _samsung, "xnnpack": _explicit, "vulkan": _explicit}
-    if vendor.startswith("ethos-u"):
+    if re.fullmatch(r"ethos-u[568]5-\d+", vendor):
         return _arm
     if vendor not in builders:
         known = [*builders, "ethos-u55-128", "ethos-u85-128"]
@@ -173,7 +174,10 @@ def _xnnpack(scheme: Scheme) -> Any:
     config = xnnpack.get_symmetric_quantization_config(
         _per_channel(scheme), is_dynamic=not scheme.static, weight_qmin=least, weight_qmax=greatest
     )
-    return xnnpack.XNNPACKQuantizer().set_global(config)
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+    # Batch norms are folded by now, and tracing their patterns takes seconds.
+    quantizer.SUPPORTED_PATTERNS = [pattern for pattern in quantizer.SUPPORTED_PATTERNS if not pattern.is_qat]
+    return quantizer
 
 
 def _vulkan(scheme: Scheme) -> Any:

@@ -5,7 +5,11 @@ from typing import Any
 
 import networkx as nx
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e.quantizer import DerivedQuantizationSpec, SharedQuantizationSpec
+from torchao.quantization.pt2e.quantizer import (
+    DerivedQuantizationSpec,
+    QuantizationSpec,
+    SharedQuantizationSpec,
+)
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from qpasses.calibration.graphs import is_float
@@ -44,11 +48,15 @@ def write_spec(site: Site, spec: Any) -> None:
 
 def remove_specs(module: GraphModule, unwanted: Callable[[Site], bool]) -> None:
     """Leaves the unwanted sites and all integer tensors unquantized."""
+    for node in module.graph.nodes:
+        if annotation := node.meta.get(Q_ANNOTATION_KEY):
+            annotation.input_qspec_map.pop(None, None)  # An optional operand that is absent.
     specs = read_specs(module)
     gone = {site for site in specs if unwanted(site) or _is_integer(tensor_at(site))}
     for site, spec in specs.items():
         if isinstance(spec, DerivedQuantizationSpec) and not gone.isdisjoint(spec.derived_from):
             gone.add(site)
+    _break_cycles(specs)
     if not gone:
         return
     for tail in [site for site in gone if isinstance(site, Node) and len(site.all_input_nodes) == 1]:
@@ -70,6 +78,15 @@ def remove_specs(module: GraphModule, unwanted: Callable[[Site], bool]) -> None:
             write_spec(site, roots[0] if site is members[0] else SharedQuantizationSpec(members[0]))
     for site in gone:
         write_spec(site, None)
+
+
+def _break_cycles(specs: dict[Site, Any]) -> None:
+    """A quantizer that shares one operand's encoding with the other's makes a loop of `x * x`."""
+    for site, spec in specs.items():
+        if isinstance(spec, SharedQuantizationSpec) and spec.edge_or_node == site:
+            tensor = tensor_at(site)
+            plain = (s for at, s in specs.items() if isinstance(at, Node) and isinstance(s, QuantizationSpec))
+            write_spec(site, SharedQuantizationSpec(tensor) if tensor in specs else next(plain))
 
 
 def _is_integer(node: Node) -> bool:

@@ -1,6 +1,5 @@
 """Exports a model, and makes of it a private graph that is safe to quantize."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,19 +11,14 @@ from torch.utils import _pytree as pytree
 
 from qpasses.calibration.batches import Batch
 from qpasses.calibration.graphs import (
-    FROZEN,
     add_constant,
-    argument,
-    as_layer,
     is_a,
-    layers,
-    set_bias,
     store,
     stored,
     writes,
 )
 from qpasses.errors import QPassesError
-from qpasses.ir import Builder, Program
+from qpasses.ir import Program, bind
 
 aten = torch.ops.aten
 
@@ -70,10 +64,21 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = True
 
 
+@contextmanager
+def keeping_state(module: GraphModule) -> Iterator[None]:
+    """Undoes what running the module writes into its buffers."""
+    written = Program(module).overwritten(module.graph)
+    saved = {node: stored(node).clone() for node in written if node.op == "get_attr"}
+    yield
+    for node, tensor in saved.items():
+        store(node, tensor)
+
+
 def float_graph(program: ExportedProgram) -> GraphModule:
     """The program's function, with no in-place op, and with tensors that nobody else holds."""
     _refuse_training(program.graph_module)
     module = _unlift(program)
+    _refuse_quantized(Program(module))
     if not _make_functional(module):
         module = _unlift(program.run_decompositions({}))
     for node in list(module.graph.nodes):
@@ -108,12 +113,23 @@ def _refuse_training(module: GraphModule) -> None:
     for node in (node for graph in graphs for node in graph.nodes):
         if not isinstance(node.target, torch._ops.OpOverload):
             continue
-        drops = argument(node, "train") and (argument(node, "p") or argument(node, "dropout"))
-        updates = argument(node, "training") and argument(node, "running_mean") is not None
-        if drops or updates or argument(node, "dropout_p"):
+        given = bind(node)
+        training = given.get("train") or given.get("training") or given.get("use_input_stats")
+        if given.get("dropout_p") or (
+            training and any(map(given.get, ("p", "dropout", "upper", "running_mean")))
+        ):
             raise QPassesError(
                 f"Node {node.name!r} ({node.target}) is in training mode. Call `model.eval()` before export, "
                 "and make functional dropout and batch norm follow `self.training`."
+            )
+
+
+def _refuse_quantized(program: Program) -> None:
+    for node in program.nodes():
+        conversion = program.conversion(node)
+        if conversion and conversion.quantizes and not program.is_constant(node):
+            raise QPassesError(
+                f"The model's activations are already quantized (node {node.name!r}). Give the float model."
             )
 
 
@@ -147,59 +163,3 @@ def _make_functional(module: GraphModule) -> bool:
 def _aliases(node: Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     return schema is None or any(result.alias_info for result in schema.returns) or is_a(node, "aten.clone")
-
-
-def simplify_layers(module: GraphModule) -> None:
-    """Gives each layer a stored weight and bias of its own, with its batch norm folded in.
-
-    Two calls of one module need two bias scales, and may be followed by two batch norms.
-    """
-    program = Program(module)
-    readers = Counter(node.target for node in module.graph.find_nodes(op="get_attr") for _ in node.users)
-    for layer in layers(module):
-        for role, operand in (("weight", layer.weight), ("bias", layer.bias)):
-            if (
-                operand
-                and program.is_constant(operand)
-                and (operand.op != "get_attr" or readers[operand.target] > 1)
-            ):
-                own = add_constant(layer.node, role, program.constant(operand).clone().contiguous())
-                layer.node.replace_input_with(operand, own)
-    for node in list(module.graph.nodes):
-        if is_a(node, "aten.batch_norm") and as_layer(node.args[0]):
-            _fold_batch_norm(node, program)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-
-
-def _fold_batch_norm(norm: Node, program: Program) -> None:
-    """torchao would fold it too, but even where the layer's output has other users."""
-    layer = as_layer(norm.args[0])
-    operands = [argument(norm, name) for name in ("running_mean", "running_var", "weight", "bias")]
-    if layer is None or operands[0] is None or not all(map(program.is_constant, filter(None, operands))):
-        return
-    mean, variance, gamma, beta = (operand and program.constant(operand) for operand in operands)
-    gain = torch.rsqrt(variance + argument(norm, "eps")) * (1 if gamma is None else gamma)
-    offset = (0 if beta is None else beta) - mean * gain
-    value = layer.node.meta["val"]
-    if (
-        len(layer.node.users) == 1
-        and all(n.op == "get_attr" and FROZEN not in n.meta for n in (layer.weight, layer.bias) if n)
-        and value.dim() == stored(layer.weight).dim()
-    ):
-        weight = stored(layer.weight)
-        # As [groups, a, b, taps], where a or b counts the output channels of a group.
-        grouped = weight.reshape(layer.groups, weight.shape[0] // layer.groups, weight.shape[1], -1)
-        gains = gain.reshape(layer.groups, -1, 1, 1).transpose(1, 1 + layer.axis)
-        store(layer.weight, (grouped * gains).reshape(weight.shape).to(weight.dtype))
-        bias = offset if layer.bias is None else offset + stored(layer.bias) * gain
-        set_bias(layer, bias.to(weight.dtype))
-        result = layer.node
-    else:
-        result = layer.node
-        for op, role, operand in ((aten.mul.Tensor, "gain", gain), (aten.add.Tensor, "offset", offset)):
-            constant = add_constant(norm, role, operand.reshape(-1, *[1] * (value.dim() - 2)).to(value.dtype))
-            result = Builder(program, norm).call(op, result, constant)
-            result.meta = norm.meta | {"val": value}
-    for output in [norm] if isinstance(norm.meta["val"], torch.Tensor) else list(norm.users):
-        output.replace_all_uses_with(result)

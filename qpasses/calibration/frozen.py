@@ -39,6 +39,10 @@ def hide_quantized_weights(module: GraphModule, table: Table) -> list[Encoding]:
                 f"{table.name!r} does not take. Give the float model, or one quantized for this backend."
             )
         stand_in = add_constant(layer.node, "weight", program.constant(layer.weight))
+        if conversion.family.name not in table.families:
+            ops = (FAMILIES[name].dequantize for name in table.families)
+            spellings = (Conversion.spell(op, conversion.encoding, stored(stand_in).shape) for op in ops)
+            conversion = next(filter(None, spellings), conversion)
         stand_in.meta[FROZEN] = Frozen(program.constant(program.input_of(layer.weight)), conversion)
         layer.node.replace_input_with(layer.weight, stand_in)
         encodings.append(conversion.encoding)

@@ -14,6 +14,11 @@ from qpasses.tables.ops import lookup_names
 
 FROZEN = "qpasses_frozen"
 """In the meta of a weight that arrived quantized, whose values must not change."""
+MOVES = (
+    "aten.alias", "aten.cat", "aten.clone", "aten.expand", "aten.masked_fill", "aten.permute", "aten.select",
+    "aten.slice", "aten.squeeze", "aten.to", "aten.unsqueeze", "aten.view", "aten.where",
+)  # fmt: skip
+"""Ops whose results hold only values of their operands."""
 
 
 def is_a(node: Any, *names: str) -> bool:

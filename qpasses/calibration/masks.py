@@ -11,19 +11,16 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qpasses.calibration.annotations import Site, tensor_at
-from qpasses.calibration.graphs import argument, is_a, is_float, store, stored
+from qpasses.calibration.graphs import MOVES, argument, is_a, is_float, store, stored
 from qpasses.calibration.observers import Probe, RangeObserver
 from qpasses.ir import Program
 
 MASK = 512.0
 """What a mask's magnitude becomes. Far larger, and backends cannot rescale it to the scores' encoding."""
 
-_MOVES = (
-    "aten.alias", "aten.cat", "aten.clone", "aten.expand", "aten.masked_fill", "aten.permute", "aten.select",
-    "aten.slice", "aten.squeeze", "aten.to", "aten.unsqueeze", "aten.view", "aten.where",
-)  # fmt: skip
+_FILLS = "aten.clamp", "aten.full", "aten.full_like", "aten.masked_fill", "aten.scalar_tensor", "aten.where"
 _BUILDS_MASKS = (
-    *_MOVES, "aten.add", "aten.clamp", "aten.div", "aten.full", "aten.full_like", "aten.maximum", "aten.mul",
+    *MOVES, "aten.add", "aten.clamp", "aten.div", "aten.full", "aten.full_like", "aten.maximum", "aten.mul",
     "aten.repeat", "aten.scalar_tensor", "aten.sub", "aten.tril", "aten.triu",
 )  # fmt: skip
 
@@ -93,6 +90,8 @@ class SoftmaxRanges:
                 floors[scores, shift] = floors[node, shift] = peak.value - margin
             floors[scores, node] = peak.value - margin
         for node in reversed(self._users):
+            if is_a(node, "aten.full_like"):  # It reads only the shape.
+                floors[self._operands[node][0], node] = math.inf
             uses = [floors.get((node, user), -math.inf) for user in self._users[node]]
             floors[node] = floor = min(uses, default=-math.inf)
             if math.isfinite(floor):
@@ -107,7 +106,7 @@ class SoftmaxRanges:
     def _passed_up(self, node: Node, floor: float) -> list[tuple[Any, float]]:
         """The operands that may saturate, given that the result may."""
         operands = self._operands[node]
-        if is_a(node, *_MOVES):
+        if is_a(node, *MOVES):
             return [
                 (source, floor) for source in torch.utils._pytree.tree_leaves(operands) if is_float(source)
             ]
@@ -166,6 +165,3 @@ def _tame(node: Node) -> None:
         node.args = tuple(
             math.copysign(MASK, a) if isinstance(a, scalars) and not -1e4 < a < 1e6 else a for a in node.args
         )
-
-
-_FILLS = "aten.clamp", "aten.full", "aten.full_like", "aten.masked_fill", "aten.scalar_tensor", "aten.where"

@@ -19,10 +19,11 @@ QParams = tuple[torch.Tensor, torch.Tensor]
 TAIL_SIZE = 4096
 HUGE = 1e30
 """Values past this stand for infinity. They saturate, and do not count towards a range."""
-CLIPPING_WEIGHT = 4.0
-"""Clipping errors share a sign and hit the strongest features, so they cost more than rounding noise."""
-USEFUL_LEVELS = 4096
-"""Past this many levels, rounding is small beside the error of weights and interpolated tables."""
+RECTIFIED_CLIPPING = 0.5
+"""The weight of clipping error in a tensor with no negative values. After a ReLU the extremes belong to a
+few channels, and trained networks bear their loss better than noise in all the others."""
+TABLE_LEVELS = 4096
+"""Backends interpolate 16-bit functions from small tables, so the input of one has fewer useful levels."""
 
 
 class NotFiniteError(ArithmeticError):
@@ -47,25 +48,29 @@ class Tail:
     def peak(self) -> float:
         return float(self.values.max(initial=0))
 
-    def limits(self) -> tuple[Array, Array]:
-        """Places to clip, and the squared error that each gives on as much fresh data as was seen."""
+    def limits(self, copies: int, caution: float, bound: float) -> tuple[Array, Array]:
+        """Places to clip, and the squared error that each gives on as much fresh data as was seen.
+
+        Each value was seen `copies` times. Clipping at `bound` costs nothing.
+        """
         values = np.sort(self.values)[::-1].astype(np.float64)
         if values.size < 2:
-            return np.array([self.peak]), np.zeros(1)
+            return np.array([min(self.peak, max(bound, 0))]), np.zeros(1)
         # The spacing of the top values says how far the tail reaches past them, if it decays exponentially.
         # A bounded distribution has no spacing at the top, so it gets no headroom.
-        top = min(values.size - 1, 8)
-        decay = max(values[:top].mean() - values[top], 1e-30)
+        top = min(values.size - 1, 8 * copies)
+        decay = max(values[:top].mean() - values[top], 1e-30) * caution
         inside = np.linspace(values[-1] if self._least else 0, values[0], 96)
         above = np.searchsorted(-values, -inside)
         sums, squares = (np.concatenate([[0], np.cumsum(values**power)])[above] for power in (1, 2))
-        gap = values[0] - inside
-        clipped = squares - 2 * inside * sums + above * inside**2 + gap**2 + 2 * decay * gap + 2 * decay**2
-        beyond = np.minimum(np.linspace(0, 8, 17), values[0] / decay)
-        return (
-            np.concatenate([inside, values[0] + decay * beyond]),
-            np.concatenate([clipped, 2 * decay**2 * np.exp(-beyond)]),
+        seen = squares - 2 * inside * sums + above * inside**2
+        beyond = np.minimum(np.linspace(0, 12, 49), 3 * values[0] / decay)
+        unseen = np.concatenate(
+            [(values[0] - inside + decay) ** 2 + decay**2, 2 * decay**2 * np.exp(-beyond)]
         )
+        limits = np.concatenate([inside, values[0] + decay * beyond])
+        errors = np.pad(seen, (0, beyond.size)) + copies * unseen
+        return np.minimum(limits, max(bound, 0)), np.where(limits < bound, errors, 0)
 
 
 class _Observer(UniformQuantizationObserverBase):  # type: ignore[misc]
@@ -96,6 +101,9 @@ class RangeObserver(_Observer):
         self.count = 0
         self.constant = False
         """It sees the same values for every batch, so their exact range will do."""
+        self.copies = 1
+        """How many tensors share it. Most are views of one another."""
+        self.indexes_table = False
         self.once = False
         """It sees a single constant."""
         self.mask: float | None = None
@@ -138,11 +146,15 @@ class RangeObserver(_Observer):
     def bounds(self) -> tuple[float, float]:
         if self.constant:
             return max(-self.below.peak, self.floor), self.above.peak
-        lows, low_errors = _within(*self.below.limits(), -self.floor)
-        highs, high_errors = _within(*self.above.limits(), self.ceiling)
+        # Most tails decay faster than exponentially. With levels to spare, though, headroom is almost free.
+        levels = min(self.levels, TABLE_LEVELS) if self.indexes_table else self.levels
+        caution = 0.55 if self.levels <= 255 else 1.0 if self.indexes_table else 3.0
+        lows, low_errors = self.below.limits(self.copies, caution, -self.floor)
+        highs, high_errors = self.above.limits(self.copies, caution, self.ceiling)
         width = 2 * np.maximum(lows[:, None], highs) if self.symmetric else lows[:, None] + highs
-        rounding = self.count / 12 * (width / min(self.levels, USEFUL_LEVELS)) ** 2
-        errors = rounding + CLIPPING_WEIGHT * (low_errors[:, None] + high_errors)
+        rounding = self.count / 12 * (width / levels) ** 2
+        weight = 1.0 if self.below.peak else RECTIFIED_CLIPPING
+        errors = rounding + weight * (low_errors[:, None] + high_errors)
         low, high = np.unravel_index(errors.argmin(), errors.shape)
         return -float(lows[low]), float(highs[high])
 
@@ -150,13 +162,6 @@ class RangeObserver(_Observer):
         if self._qparams is None:
             self._qparams = self._calculate_qparams(*torch.tensor(self.bounds()))
         return self._qparams
-
-
-def _within(limits: Array, errors: Array, bound: float) -> tuple[Array, Array]:
-    """A tail that reaches its bound ends there, at no cost."""
-    if limits.max() < bound:
-        return limits, errors
-    return np.array([max(bound, 0.0)]), np.zeros(1)
 
 
 class WeightObserver(_Observer):
@@ -175,14 +180,11 @@ class WeightObserver(_Observer):
 
 
 def symmetric_scales(rows: torch.Tensor, quant_min: int, quant_max: int) -> torch.Tensor:
-    """One scale per row. Narrow types clip where that lowers the squared error. A row of zeros gets 0."""
+    """One scale per row, for the least squared error. A row of zeros gets 0."""
     peaks = torch.maximum(rows.amax(1), -rows.amin(1)).float()
     scales = peaks / ((quant_max - quant_min) / 2)
-    if quant_max >= 16:
+    if not (ratios := _trials(quant_max, *rows.shape)):
         return scales
-    # The longer the row and the fewer the levels, the more it pays to clip.
-    shortest = 0.85 if rows.shape[1] <= 128 and quant_max > 1 else 0.45 if quant_max > 1 else 0.2
-    ratios = [1.0, *torch.linspace(shortest, 1.07, round((1.07 - shortest) / 0.07)).tolist()]
     step = max(1, 2**17 // rows.shape[1])  # Small enough to stay in cache for every trial.
     for block, scale in zip(rows.split(step), scales.split(step), strict=True):
         unit = block.float() / scale.clamp(min=1e-30)[:, None]
@@ -192,6 +194,15 @@ def symmetric_scales(rows: torch.Tensor, quant_min: int, quant_max: int) -> torc
         ]
         scale *= torch.tensor(ratios)[torch.stack(trials, 1).argmin(1)]
     return scales
+
+
+def _trials(quant_max: int, count: int, length: int) -> list[float]:
+    """The scales worth trying, relative to the one that just holds the largest weight."""
+    if quant_max >= 16:  # Clipping gains nothing, but a short row may happen to round well.
+        return [1 + 0.006 * step for step in range(12)] if length <= 128 and count * length <= 2**15 else []
+    # The longer the row and the fewer the levels, the more it pays to clip.
+    shortest = 0.2 if quant_max == 1 else 0.45 if length > 128 else 0.85
+    return [ratio for step in range(-1, 12) if (ratio := 1 - 0.07 * step) >= shortest]
 
 
 class Probe(ObserverBase):  # type: ignore[misc]

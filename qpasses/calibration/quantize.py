@@ -20,6 +20,7 @@ from qpasses.calibration.norms import SAMPLE_BATCHES, NormQuantizer
 from qpasses.calibration.observers import NotFiniteError
 from qpasses.calibration.overrides import Choices, Overrides, choose_schemes, scheme_name
 from qpasses.calibration.refine import Refined
+from qpasses.calibration.simplify import products_to_linears, simplify_layers
 from qpasses.calibration.table_quantizer import TableQuantizer
 from qpasses.errors import QPassesError
 from qpasses.ir import Encoding
@@ -64,12 +65,17 @@ def quantize(
         arrived = frozen.hide_quantized_weights(module, table)
         choices = choose_schemes(module, model, table, _default(table, scheme, arrived), overrides)
         frozen.settle_dynamic_inputs(module, table)
-        capture.simplify_layers(module)
+        if quantizer is None and not _has_vendor(choices):
+            products_to_linears(module, lambda node: table.runs("aten.linear", choices(node)))
+        simplify_layers(module)
         if quantizer is None:
             frozen.round_in_groups(module, choices)
         refined = Refined(_quantizer(choices, quantizer), choices, keep_observers=quantizer is not None)
         prepared = prepare_pt2e(module, NormQuantizer(refined, table, first))
-        _calibrate(prepared, chain(first, rest), len(calibration) if isinstance(calibration, Sized) else None)
+        with capture.keeping_state(prepared):
+            _calibrate(
+                prepared, chain(first, rest), len(calibration) if isinstance(calibration, Sized) else None
+            )
         refined.finish()
         quantized: GraphModule = convert_pt2e(prepared)
         frozen.restore_weights(quantized)
@@ -91,9 +97,13 @@ def _quantizer(choices: Choices, given: Quantizer | None) -> Quantizer:
         )
     if given is not None:
         return given
-    if all(scheme.quantizer for scheme in schemes.values()):
-        return vendor_quantizer(schemes, choices)
-    return TableQuantizer(choices.table, choices)
+    return (
+        vendor_quantizer(schemes, choices) if _has_vendor(choices) else TableQuantizer(choices.table, choices)
+    )
+
+
+def _has_vendor(choices: Choices) -> bool:
+    return all(choices.table.schemes[name].quantizer for name in choices.names)
 
 
 def _calibrate(prepared: GraphModule, batches: Iterable[tuple[Any, ...]], total: int | None) -> None:

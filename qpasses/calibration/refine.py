@@ -1,5 +1,6 @@
 """What `quantize` adds to any quantizer, through torchao's hooks."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from qpasses.calibration.annotations import Site, owner_of, remove_specs, tensor_at
 from qpasses.calibration.frozen import is_dequantize
-from qpasses.calibration.graphs import FROZEN, Layer, argument, as_layer, is_a, layers, stored
+from qpasses.calibration.graphs import FROZEN, MOVES, Layer, argument, as_layer, is_a, layers, stored
 from qpasses.calibration.masks import SoftmaxRanges
 from qpasses.calibration.observers import Probe, QParams, RangeObserver, WeightObserver
 from qpasses.calibration.overrides import Choices
 from qpasses.calibration.weights import InputMean, LayerFit
-from qpasses.ir import Program, qdq_row
+from qpasses.errors import QPassesError
+from qpasses.ir import Builder, Program, qdq_row
 from qpasses.tables import FLOAT
 
 _STOCK_OBSERVERS = (HistogramObserver, MinMaxObserver, MovingAverageMinMaxObserver)
@@ -38,12 +40,21 @@ class Refined(Quantizer):  # type: ignore[misc]
         self._softmaxes: list[SoftmaxRanges] = []
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        frozen = {n.target: n.meta[FROZEN] for n in model.graph.find_nodes(op="get_attr") if FROZEN in n.meta}
+        frozen = {
+            node.target: (node.meta[FROZEN], stored(node)._version)
+            for node in model.graph.find_nodes(op="get_attr")
+            if FROZEN in node.meta
+        }
         model = self.inner.transform_for_annotation(model)
         for node in model.graph.find_nodes(op="get_attr"):  # Retracing drops the meta of constants.
-            node.meta.pop(FROZEN, None)
             if node.target in frozen:
-                node.meta[FROZEN] = frozen[node.target]
+                node.meta[FROZEN], version = frozen[node.target]
+                if stored(node)._version > version:
+                    raise QPassesError(
+                        f"The quantizer folds a factor into {node.target!r}, which arrived quantized. Keep "
+                        "it apart with overrides={'aten.mul': 'float'}, or give the float model."
+                    )
+        _match_index_types(model)
         return model
 
     def annotate(self, model: GraphModule) -> GraphModule:
@@ -91,7 +102,7 @@ class Refined(Quantizer):  # type: ignore[misc]
             if layer := next(filter(None, map(weights.get, group)), None):
                 exchanged[observer] = self._for_weight(observer, layer)
             elif type(observer) in _STOCK_OBSERVERS[: 1 if self.keep_observers else None]:
-                exchanged[observer] = _for_activation(observer, [tensor_at(site) for site in group], program)
+                exchanged[observer] = _for_activation(observer, group, program)
         for observer, group in sites.items():
             observers.update(dict.fromkeys(group, exchanged.get(observer, observer)))
             if isinstance(observer, DerivedObserverOrFakeQuantize):
@@ -137,16 +148,55 @@ class _FrozenWeight(Probe):
         return self.scale, torch.zeros_like(self.scale, dtype=torch.int64)
 
 
-def _for_activation(stock: Any, tensors: list[Node], program: Program) -> Any:
+def _match_index_types(module: GraphModule) -> None:
+    """Arm narrows `arange` to int32, even where it is then put into an int64 tensor."""
+    program = Program(module)
+    for node in module.graph.nodes:
+        if is_a(node, "aten.index_put"):
+            target, values = (program.val(argument(node, name)) for name in ("self", "values"))
+            if target.dtype != values.dtype:
+                node.update_arg(
+                    2, Builder(program, node).call(torch.ops.aten.to.dtype, node.args[2], target.dtype)
+                )
+
+
+def _for_activation(stock: Any, sites: list[Site], program: Program) -> Any:
     if stock.is_dynamic or stock.quant_max - stock.quant_min >= 2**16:
         return stock
-    observer = RangeObserver.replacing(stock)
+    observer, tensors = RangeObserver.replacing(stock), set(map(tensor_at, sites))
+    observer.copies = len(tensors)
     observer.constant = all(map(program.is_constant, tensors))
-    observer.once = observer.constant and len(set(tensors)) == 1
-    # A backend that fuses a clamp leaves it to the range, so headroom must not pass it.
-    tops = [argument(t, "max_val") for t in tensors if is_a(t, "aten.hardtanh")]
-    observer.ceiling = max((6.0 if top is None else top for top in tops), default=observer.ceiling)
+    observer.once = observer.constant and len(tensors) == 1
+    observer.indexes_table = any(_is_lookup(site[1]) for site in sites if isinstance(site, tuple))
+    sources = [t for t in tensors if not is_a(t, *MOVES) or tensors.isdisjoint(t.all_input_nodes)]
+    lows, highs = zip(*(_known_range(source, program) for source in sources), strict=True)
+    observer.floor, observer.ceiling = min(lows), max(highs)
     return observer
+
+
+def _is_lookup(node: Node) -> bool:
+    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_a(
+        node, "aten.gelu", "aten.softmax"
+    )
+    linear = is_a(
+        node, *MOVES, "aten.add", "aten.clamp", "aten.hardtanh", "aten.mul", "aten.relu", "aten.sub"
+    )
+    return pointwise and not linear
+
+
+def _known_range(node: Node, program: Program) -> tuple[float, float]:
+    """Headroom past this is wasted, and is wrong where a backend leaves a clamp to the range."""
+    if is_a(node, "aten.relu6"):
+        return 0, 6
+    if is_a(node, "aten.hardtanh"):
+        return argument(node, "min_val"), argument(node, "max_val")
+    if is_a(node, "aten.sigmoid", "aten.hardsigmoid", "aten.softmax", "aten.tanh", "aten.sin", "aten.cos"):
+        return -1, 1
+    table: Any = node.args[0] if is_a(node, "aten.embedding") else node
+    if table.op == "get_attr" and program.is_constant(table) and stored(table).numel():
+        low, high = stored(table).aminmax()
+        return float(low), float(high)
+    return -math.inf, math.inf
 
 
 def _fit(layer: Layer, observers: dict[Site, Any]) -> LayerFit:

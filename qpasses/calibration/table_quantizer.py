@@ -23,7 +23,7 @@ from torchao.quantization.pt2e.quantizer import (
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from qpasses.backends.quantizers import lift_scalars
-from qpasses.calibration.graphs import Layer, argument, as_layer, is_float, writes
+from qpasses.calibration.graphs import MOVES, Layer, argument, as_layer, is_a, is_float, writes
 from qpasses.errors import QPassesError
 from qpasses.tables import FLOAT, Scheme, Spec, Table
 
@@ -49,7 +49,8 @@ class TableQuantizer(Quantizer):  # type: ignore[misc]
             elif (scheme := self._scheme(node)) is None:
                 continue
             elif (layer := as_layer(node)) and layer.weight.op == "get_attr":
-                self._finish(node, _layer_inputs(layer, scheme), scheme)
+                # Backends that read explicit Q/DQ want a float bias, and derive its scale themselves.
+                self._finish(node, _layer_inputs(layer, scheme, not self.table.explicit_qdq), scheme)
             elif scheme.static:
                 self._annotate_op(node, scheme)
         return model
@@ -70,7 +71,7 @@ class TableQuantizer(Quantizer):  # type: ignore[misc]
         if not sources or not isinstance(node.meta["val"], torch.Tensor | tuple | list):
             return
         spec = _activation(scheme)
-        if not self.table.rule(node.target).shares_encoding:
+        if not (self.table.rule(node.target).shares_encoding or (len(sources) == 1 and is_a(node, *MOVES))):
             self._finish(node, dict.fromkeys(sources, spec), scheme)
         # Rounding floats only to move them gains nothing.
         elif any(map(_output_spec, sources)) or not self.table.runs(node.target, FLOAT):
@@ -117,14 +118,14 @@ def _annotate(node: Node, inputs: dict[Node, Any], output: Any) -> None:
     )
 
 
-def _layer_inputs(layer: Layer, scheme: Scheme) -> dict[Node, Any]:
+def _layer_inputs(layer: Layer, scheme: Scheme, with_bias: bool) -> dict[Node, Any]:
     # The output channels of a grouped, transposed convolution lie along no single axis of its weight.
     per_channel = scheme.weight.granularity != ("tensor",) and not (layer.axis and layer.groups > 1)
     weight = _spec(scheme.weight, axis=layer.axis if per_channel else None)
     inputs = {layer.weight: weight}
     if scheme.activation:
         inputs = {layer.input: _activation(scheme)} | inputs
-    if scheme.static and layer.bias and layer.bias.op == "get_attr":
+    if with_bias and scheme.static and layer.bias and layer.bias.op == "get_attr":
         limit = min(scheme.bias.quant_max, torch.iinfo(scheme.bias.storage).max)
         inputs[layer.bias] = DerivedQuantizationSpec(
             [(layer.input, layer.node), (layer.weight, layer.node)],

@@ -35,7 +35,7 @@ def stock_quantizer(table, scheme="a8w8"):
 
 
 def stock(model, batches, table, scheme="a8w8"):
-    if table == "qnn-htp":  # Its quantizer writes into the model's tensors.
+    if table not in ("xnnpack", "vulkan"):  # Arm's and Qualcomm's quantizers write into the model's tensors.
         model = copy.deepcopy(model)
     return pt2e(float_graph(model, batches[0]), stock_quantizer(table, scheme), batches)
 

@@ -28,7 +28,7 @@ GOOD = torch.ones(2, 4)
         ),
         ([GOOD] * 30 + [torch.ones(2, 4, 1)], "batch 30.*has shape"),
         ([GOOD, GOOD.double()], "batch 1.*torch.float64.*torch.float32"),
-        ([GOOD.double(), GOOD], "batch 0"),
+        ([GOOD.double()], "batch 0"),
         ([torch.ones(2, 5)], "batch 0"),
         ([GOOD, GOOD * torch.nan], "batch 1.*NaN"),
         ([GOOD, (GOOD, GOOD)], "batch 1 do not fit"),

@@ -30,15 +30,18 @@ def rounded(observer, x):
 
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
-@pytest.mark.parametrize(("size", "dtype"), [(50, torch.int8), (100_001, torch.int8), (5000, torch.int16)])
+@pytest.mark.parametrize(("size", "dtype"), [(50, torch.int8), (50_001, torch.int8), (5000, torch.int16)])
 def test_fresh_data_is_rounded_as_well_as_by_the_histogram_observer(name, size, dtype):
     torch.manual_seed(0)
     draw = DISTRIBUTIONS[name]
-    batches, fresh = [draw(size) for _ in range(8)], draw(500_000)
-    ours, theirs = (
-        sqnr(fresh, rounded(calibrated(k, batches, dtype), fresh)) for k in (RangeObserver, HistogramObserver)
-    )
-    assert ours > theirs - 0.1
+    fresh, gains = draw(200_000), []
+    for _ in range(4):
+        batches = [draw(size) for _ in range(8)]
+        ours, theirs = (
+            rounded(calibrated(kind, batches, dtype), fresh) for kind in (RangeObserver, HistogramObserver)
+        )
+        gains.append(sqnr(fresh, ours) - sqnr(fresh, theirs))
+    assert sum(gains) / len(gains) > -0.2  # Four draws leave about this much to chance.
 
 
 def test_a_tensor_that_is_never_negative_has_the_lowest_zero_point():

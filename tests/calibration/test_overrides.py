@@ -57,7 +57,7 @@ def test_another_scheme_with_each_vendor(table):
 
 
 def test_static_dynamic_and_float_layers_run_together_in_xnnpack():
-    model, quantized = run("xnnpack", {"head": "a8w4-dynamic", "blocks.0": "float", "stem.2": "float"})
+    _, quantized = run("xnnpack", {"head": "a8w4-dynamic", "blocks.0": "float", "stem.2": "float"})
     assert [weight and weight.bits for _, weight, _ in read_encodings(quantized, aten.conv2d.default)] == [
         8,
         None,

@@ -54,7 +54,7 @@ def test_the_parts_of_a_split_and_of_a_concatenation_share_an_encoding():
 )
 def test_a_product_with_a_constant_is_a_layer(product):
     model = Fn(product, w=torch.randn(8, 8) * torch.logspace(-1, 0, 8))
-    quantized = qp.quantize(model, noise(4, 16, 8), "generic")
+    quantized = qp.quantize(model, noise(4, 256, 8), "generic")
     assert read_encodings(quantized, aten.linear.default)[0][1].granularity == "channel"
     assert accuracy(model, quantized, noise(2, 16, 8)) > 30
 

@@ -1,0 +1,102 @@
+"""Exact rewrites that bring convolutions and linears into the one form that the later steps expect."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qpasses.calibration.graphs import (
+    FROZEN,
+    add_constant,
+    argument,
+    as_layer,
+    is_a,
+    is_float,
+    layers,
+    set_bias,
+    store,
+    stored,
+)
+from qpasses.errors import QPassesError
+from qpasses.ir import Builder, Program, operands, qdq_row
+
+aten = torch.ops.aten
+
+
+def products_to_linears(module: GraphModule, wanted: Callable[[Node], bool]) -> None:
+    """`x @ constant` is a layer too, and deserves a scale per channel."""
+    program = Program(module)
+    for node in list(module.graph.nodes):
+        if node.target not in (aten.matmul.default, aten.mm.default, aten.addmm.default) or node.kwargs:
+            continue
+        *bias, source, weight = operands(node)
+        shape = program.val(weight).shape
+        if not (is_float(node) and wanted(node) and len(shape) == 2):
+            continue
+        stored_floats = all(program.is_constant(n) and not qdq_row(n.target) for n in (weight, *bias))
+        if stored_floats and all(program.val(b).shape == shape[1:] for b in bias):
+            node.target = aten.linear.default
+            node.args = source, add_constant(node, "weight", program.constant(weight).T.contiguous()), *bias
+
+
+def simplify_layers(module: GraphModule) -> None:
+    """Gives each layer a stored weight and bias of its own, with its batch norm folded in.
+
+    Two calls of one module need two bias scales, and may be followed by two batch norms.
+    """
+    program = Program(module)
+    readers = Counter(node.target for node in module.graph.find_nodes(op="get_attr") for _ in node.users)
+    for layer in layers(module):
+        for role, operand in (("weight", layer.weight), ("bias", layer.bias)):
+            if (
+                operand
+                and program.is_constant(operand)
+                and (operand.op != "get_attr" or readers[operand.target] > 1)
+            ):
+                own = add_constant(layer.node, role, program.constant(operand).clone().contiguous())
+                layer.node.replace_input_with(operand, own)
+    for node in list(module.graph.nodes):
+        if is_a(node, "aten.batch_norm") and as_layer(node.args[0]):
+            _fold_batch_norm(node, program)
+        elif is_a(node, "aten.max_pool2d") and len(node.args) == 2 and "stride" not in node.kwargs:
+            node.args = (*node.args, node.args[1])  # Partitioners crash on the default stride.
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    for layer in layers(module):
+        tensors = [stored(n) for n in (layer.weight, layer.bias) if n and n.op == "get_attr"]
+        if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in tensors):
+            raise QPassesError(f"The weights of {layer.node.name!r} hold NaN or infinity. Repair the model.")
+
+
+def _fold_batch_norm(norm: Node, program: Program) -> None:
+    """torchao would fold it too, but even where the layer's output has other users."""
+    layer = as_layer(norm.args[0])
+    operands = [argument(norm, name) for name in ("running_mean", "running_var", "weight", "bias")]
+    if layer is None or operands[0] is None or not all(map(program.is_constant, filter(None, operands))):
+        return
+    mean, variance, gamma, beta = (operand and program.constant(operand) for operand in operands)
+    gain = torch.rsqrt(variance + argument(norm, "eps")) * (1 if gamma is None else gamma)
+    offset = (0 if beta is None else beta) - mean * gain
+    value = layer.node.meta["val"]
+    if (
+        len(layer.node.users) == 1
+        and all(n.op == "get_attr" and FROZEN not in n.meta for n in (layer.weight, layer.bias) if n)
+        and value.dim() == stored(layer.weight).dim()
+    ):
+        weight = stored(layer.weight)
+        # As [groups, a, b, taps], where a or b counts the output channels of a group.
+        grouped = weight.reshape(layer.groups, weight.shape[0] // layer.groups, weight.shape[1], -1)
+        gains = gain.reshape(layer.groups, -1, 1, 1).transpose(1, 1 + layer.axis)
+        store(layer.weight, (grouped * gains).reshape(weight.shape).to(weight.dtype))
+        bias = offset if layer.bias is None else offset + stored(layer.bias) * gain
+        set_bias(layer, bias.to(weight.dtype))
+        result = layer.node
+    else:
+        result = layer.node
+        for op, role, operand in ((aten.mul.Tensor, "gain", gain), (aten.add.Tensor, "offset", offset)):
+            constant = add_constant(norm, role, operand.reshape(-1, *[1] * (value.dim() - 2)).to(value.dtype))
+            result = Builder(program, norm).call(op, result, constant)
+            result.meta = norm.meta | {"val": value}
+    for output in [norm] if isinstance(norm.meta["val"], torch.Tensor) else list(norm.users):
+        output.replace_all_uses_with(result)

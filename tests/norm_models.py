@@ -49,3 +49,16 @@ def voiced(count, length=4000, breath=0.1):
         return ((audio - audio.mean()) / audio.std()).reshape(1, 1, length)
 
     return [clip() for _ in range(count)]
+
+
+class LlamaRMSNorm(nn.Module):
+    """An RMS norm as language models spell it."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(width) + 0.5)
+
+    def forward(self, x):
+        h = x.to(torch.float32)
+        h = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return self.weight * h.to(x.dtype)

@@ -1,16 +1,16 @@
-"""Norms with 16-bit insides, and the range of every tensor in them. Sums are over a group's n values.
+"""Norms with 16-bit insides, and the range of every tensor in them.
 
-8-bit input    m = sum(x) / n
-               a = rsqrt(sum(x * x) - sum(x) * m + n * eps) * sqrt(n) * weight
-               y = x * a + (bias - m * a)
+Over a group of n values, with `m = sum(x) / n`, `d = x - m` and `a = rsqrt(s) * sqrt(n) * weight`:
 
-16-bit input   d = x - m,   g = 1 / (max|d| + sqrt(eps)),   u = d * g
-               a = rsqrt(sum(u * u) + n * eps * g * g) * sqrt(n) * weight
-               y = u * a + bias
+uncentered   s = sum(x * x) - sum(x) * m + n * eps       y = x * a + (bias - m * a)
+direct       s = sum(d * d) + n * eps                    y = d * a + bias
+prescaled    s = sum(u * u) + n * eps * g * g            y = u * a + bias
+             where g = 1 / (max|d| + sqrt(eps)) and u = d * g
 
-Sixteen bits hold the square of an 8-bit value, so the first form can skip centering, and needs only three
-full-size ops. They do not hold the square of a 16-bit value, so the second first scales each group to a
-peak of 1. Nearly all ranges follow from the input's by algebra, so a quiet input clips nothing.
+Sixteen bits hold the square of an 8-bit value, so such an input needs no centering, and only three
+full-size ops. They do not hold the square of a 16-bit value: where some groups are far below the input's
+peak, each is first scaled to a peak of 1. Nearly all ranges follow from others by algebra, so an input
+quieter than those of calibration clips nothing.
 """
 
 import math
@@ -22,7 +22,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from qpasses.calibration.ranges import MARK, Fixed, Given, Mark, Observed, Range
+from qpasses.calibration.sampling import Extents
 from qpasses.passes.norms.builder import NormBuilder, Result
+from qpasses.passes.norms.reading import Norm
 from qpasses.tables import Spec, Table
 
 aten = torch.ops.aten
@@ -40,6 +42,8 @@ _HEADROOM = 2.0
 """How much louder than in calibration a tensor may be."""
 _MEAN_HEADROOM = 8.0
 """The same for `m * a`, which grows as a signal fades under a steady offset."""
+_DIRECT_RANGE = 32.0
+"""Up to this dynamic range, squares still count on an input four times as quiet."""
 
 
 def wide_spec(table: Table) -> Spec | None:
@@ -51,11 +55,15 @@ def wide_spec(table: Table) -> Spec | None:
     return None
 
 
+def is_static(norm: Norm) -> bool:
+    """Whether the groups' number and size are known. The batch may still be symbolic."""
+    return norm.count is not None and isinstance(norm.groups, int | None)
+
+
 def fits(build: NormBuilder) -> bool:
     norm = build.norm
     constant = all(build.program.is_constant(p) for p in (norm.weight, norm.bias) if p)
-    static = norm.count is not None and isinstance(norm.groups, int | None)
-    return constant and static and not norm.running and not norm.returns_statistics
+    return constant and is_static(norm) and not norm.running and not norm.returns_statistics
 
 
 @dataclass(frozen=True)
@@ -74,34 +82,39 @@ class WideForm:
         self.eps = torch.as_tensor(self.norm.eps, dtype=torch.float32)
 
     def for_8_bits(self) -> Result:
-        x, variance = self.x, Observed(_HEADROOM**2)
-        square = self.mul(x, x, x.range.then(lambda peak: peak**2))
-        if self.norm.centers:
-            total, squares = self.sum(x), self.sum(square)
-            mean = self.mean(total)
-            difference = self.op(aten.sub.Tensor, squares, self.mul(total, mean, squares.range), to=variance)
-            deviations = self.op(aten.relu.default, difference, to=variance)  # Rounding can pass zero.
-        else:
-            mean, deviations = None, self.sum(square, variance)
-        padded = self.add(deviations, self.constant(self.count * self.eps, variance))
-        return self.scale_and_shift(x, mean, self.rsqrt(padded))
+        return self.uncentered() if self.norm.centers else self.direct(self.x)
 
-    def for_16_bits(self) -> Result:
-        x, root_eps, root_count = self.x, self.eps.sqrt(), math.sqrt(self.count)
-        most_eps = float(root_eps.max())
-        centered = x.range.then(lambda peak: peak * (2 if self.norm.centers else 1) + most_eps)
+    def for_16_bits(self, seen: Extents | None) -> Result:
+        x = self.x
         if self.norm.centers:
-            x = self.op(aten.sub.Tensor, x, self.mean(self.sum(x)), to=centered)
-        peak = self.op(aten.abs.default, x, to=centered)
-        for dim in self.build.dims(x.node):
-            peak = self.op(aten.amax.default, peak, [dim], True, to=centered)
-        peak = self.add(peak, self.constant(root_eps, centered))
-        gain = self.op(aten.reciprocal.default, peak, to=centered.then(lambda top: _SEGMENTS / top))
-        unit = self.mul(x, gain, Fixed(_NEAR_ONE))
-        squares = self.sum(self.mul(unit, unit, Fixed(_NEAR_ONE**2)))
+            x = self.op(aten.sub.Tensor, x, self.mean(self.sum(x)), to=Observed(_HEADROOM))
+        return self.direct(x) if seen and seen.dynamic_range <= _DIRECT_RANGE else self.prescaled(x)
+
+    def uncentered(self) -> Result:
+        x, variance = self.x, Observed(_HEADROOM**2)
+        total, squares = self.sum(x), self.sum(self.square(x))
+        mean = self.mean(total)
+        difference = self.op(aten.sub.Tensor, squares, self.mul(total, mean, squares.range), to=variance)
+        deviations = self.op(aten.relu.default, difference, to=variance)  # Rounding can pass zero.
+        return self.finish(x, mean, self.add(deviations, self.constant(self.count * self.eps, variance)))
+
+    def direct(self, d: Value) -> Result:
+        squares = self.sum(self.square(d), Observed(_HEADROOM**2))
+        return self.finish(d, None, self.add(squares, self.constant(self.count * self.eps, squares.range)))
+
+    def prescaled(self, d: Value) -> Result:
+        root_eps, root_count = self.eps.sqrt(), math.sqrt(self.count)
+        peak = self.op(aten.abs.default, d, to=d.range)
+        for dim in reversed(self.build.dims(d.node)):  # The innermost is the slowest, so it comes last.
+            peak = self.op(aten.amax.default, peak, [dim], True, to=d.range)
+        most_eps = float(root_eps.max())
+        padded = d.range.then(lambda top: top + most_eps)
+        peak = self.op(aten.add.Tensor, peak, self.constant(root_eps, padded), to=padded)
+        gain = self.op(aten.reciprocal.default, peak, to=padded.then(lambda top: _SEGMENTS / top))
+        unit = self.mul(d, gain, Fixed(_NEAR_ONE))
+        squares = self.sum(self.square(unit))
         unit_eps = self.mul(gain, self.constant(root_eps * root_count), Fixed(_NEAR_ONE * root_count))
-        padded = self.add(squares, self.mul(unit_eps, unit_eps, squares.range))
-        return self.scale_and_shift(unit, None, self.rsqrt(padded))
+        return self.finish(unit, None, self.add(squares, self.mul(unit_eps, unit_eps, squares.range)))
 
     def rsqrt(self, value: Value) -> Value:
         """`r * rsqrt(value * r * r)` for a rough `r`: the second table sees about 1, and mends the first."""
@@ -115,8 +128,9 @@ class WideForm:
         mend = self.op(aten.rsqrt.default, ratio, to=Fixed((_NEAR_ONE / _SEGMENTS) ** -0.5))
         return self.mul(rough, mend, down_to(1 / _LEVELS, value.range))
 
-    def scale_and_shift(self, x: Value, mean: Value | None, scale: Value) -> Result:
-        """`(x - mean) * scale * weight + bias`, with all that can be done on small tensors done there."""
+    def finish(self, x: Value, mean: Value | None, squares: Value) -> Result:
+        """Normalizes, with all that can be done on small tensors done there."""
+        scale = self.rsqrt(squares)
         weight = self.parameter(self.norm.weight, 1.0) * math.sqrt(self.count)
         if self.norm.weight and self.norm.groups is None:  # Times `scale`, this weight would be full size.
             x = self.mul(x, scale, Observed(_MEAN_HEADROOM if mean else _HEADROOM))
@@ -132,6 +146,9 @@ class WideForm:
         if mean:
             shift = self.op(aten.sub.Tensor, shift, self.mul(mean, scale, x.range), to=x.range)
         return Result(self.build.ungrouped(self.op(aten.add.Tensor, x, shift, to=Given()).node))
+
+    def square(self, x: Value) -> Value:
+        return self.mul(x, x, x.range.then(lambda peak: peak**2))
 
     def mean(self, total: Value) -> Value:
         return self.mul(total, self.constant(torch.tensor(1 / self.count)), self.x.range.times(1))

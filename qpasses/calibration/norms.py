@@ -10,16 +10,18 @@ from torch.fx import Graph, GraphModule, Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from qpasses.calibration import norm_forms
-from qpasses.calibration.equalization import find_producers, observe
+from qpasses.calibration.equalization import find_producers
 from qpasses.calibration.graphs import as_layer
+from qpasses.calibration.norm_forms import WideForm, fits, is_static, wide_spec
 from qpasses.calibration.ranges import apply_marks
+from qpasses.calibration.sampling import sample
 from qpasses.errors import QPassesError
 from qpasses.ir import Program
 from qpasses.passes.decompose_norms import norms_to_decompose
 from qpasses.passes.norms import forms
-from qpasses.passes.norms.builder import NormBuilder, Result
+from qpasses.passes.norms.builder import NormBuilder
 from qpasses.passes.norms.reading import Norm
+from qpasses.passes.norms.spelled_out import fuse_rms_norms
 from qpasses.tables import FLOAT, TableLike, load_table
 
 SAMPLE_BATCHES = 16
@@ -45,14 +47,16 @@ class NormQuantizer(Quantizer):  # type: ignore[misc]
         if isinstance(calibration, torch.Tensor) or not isinstance(calibration, Iterable):
             raise QPassesError("`calibration` must be an iterable of batches. For one batch, pass [batch].")
         self.quantizer, self.table = quantizer, load_table(table)
-        self.sample = list(islice(calibration, SAMPLE_BATCHES))
-        if not self.sample:
+        self.batches = list(islice(calibration, SAMPLE_BATCHES))
+        if not self.batches:
             raise QPassesError(
                 "The calibration data has no batches. If it is a generator, it may be used up."
             )
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         program = Program(model)
+        if not self.table.keeps("aten.rms_norm"):
+            fuse_rms_norms(program)
         if norms := norms_to_decompose(program, self.table):
             self._rewrite(program, norms)
             program.touch()
@@ -73,28 +77,31 @@ class NormQuantizer(Quantizer):  # type: ignore[misc]
 
     def _rewrite(self, program: Program, norms: list[Norm]) -> None:
         specs = _rehearse(program.module, self.quantizer, {norm.node: norm.input for norm in norms})
-        quantized = [n for n in norms if n.dtype == torch.float32 and _is_static(specs.get(n.node))]
-        if producers := find_producers(program.module, quantized, specs):
-            observe(program.module, producers, self.sample)
-        equalized = {n.node: n for n in quantized} | {p.norm.node: p.equalize() for p in producers}
+        quantized = {
+            n.node: n for n in norms if n.dtype == torch.float32 and _is_calibrated(specs.get(n.node))
+        }
+        precise = {node for node in quantized if specs[node].dtype.itemsize > 1}
+        producers = find_producers(program.module, quantized.values(), specs)
+        watched = [n for n in norms if n.node in producers or (n.node in precise and is_static(n))]
+        probes = {p.layer.node: p.moments.observe for p in producers.values() if p.moments}
+        seen = sample(program.module, watched, probes, self.batches)
+        for node in producers.keys() & seen.keys():
+            quantized[node], seen[node] = producers[node].equalize(quantized[node], seen[node])
+
+        wide = wide_spec(self.table)
         for norm in reversed(norms):  # One norm may be the input of the next.
-            build = NormBuilder(program, equalized.get(norm.node, norm), self.table)
-            if norm.node in equalized:
-                build.replace(self._in_integers(build, specs[norm.node]))
-            elif norm.node.graph is not program.graph:
+            node = norm.node
+            build = NormBuilder(program, quantized.get(node, norm), self.table)
+            if wide and node in quantized and fits(build):
+                form = WideForm(build, wide)
+                build.replace(form.for_16_bits(seen.get(node)) if node in precise else form.for_8_bits())
+            elif node in quantized or node.graph is not program.graph:
                 build.replace(forms.without_statistics(build))
             elif self.table.runs("aten.rsqrt", FLOAT) and not norm.running:
                 build.replace(forms.plain(build))
 
-    def _in_integers(self, build: NormBuilder, input_spec: Any) -> Result:
-        wide = norm_forms.wide_spec(self.table)
-        if wide is None or not norm_forms.fits(build):
-            return forms.without_statistics(build)
-        form = norm_forms.WideForm(build, wide)
-        return form.for_8_bits() if input_spec.dtype.itemsize == 1 else form.for_16_bits()
 
-
-def _is_static(spec: Any) -> bool:
+def _is_calibrated(spec: Any) -> bool:
     return hasattr(spec, "dtype") and not spec.dtype.is_floating_point and not spec.is_dynamic
 
 

@@ -28,8 +28,10 @@ aten = torch.ops.aten
 # true one, and one as if the statistic were smaller by these factors, which only widens the range.
 _QUIETER_DEVIATION = 1 / 3
 _QUIETER_VARIANCE = 1 / 2
-# Arm's 16-bit observers give no scale below 2 ** -12, which would round a constant such as 1 / 5000 away.
+# Arm's 16-bit observers give no scale below 2 ** -12. That would round a constant such as 1 / 5000 away,
+# and leave a deviation of 0.02 in the first, useless segment of the reciprocal's table.
 _LONGEST_SHIFT = 12
+_LIFT = 8.0
 
 _PLAIN_OPS = ("aten.sub", "aten.mul", "aten.add", "aten.rsqrt", "aten.view")
 _GUARDED_OPS = ("aten.abs", "aten.reciprocal", "aten.slice")
@@ -81,10 +83,10 @@ def _guarded(build: NormBuilder) -> Result:
     mean = _mean(build, x) if build.norm.centers else None
     d = build.sub(x, mean) if mean else x
     root_eps = build.norm.eps**0.5
-    spread = _mean(build, build(aten.abs.default, d), _QUIETER_DEVIATION)
-    gain = build(aten.reciprocal.default, build.add(spread, root_eps))
+    spread = _mean(build, build(aten.abs.default, d), (_LIFT, _LIFT * _QUIETER_DEVIATION))
+    gain = build.mul(build(aten.reciprocal.default, build.add(spread, _LIFT * root_eps)), _LIFT)
     unit, unit_eps = build.mul(d, true_lane(gain)), build.mul(gain, root_eps)
-    variance = _mean(build, build.mul(unit, unit), _QUIETER_VARIANCE)
+    variance = _mean(build, build.mul(unit, unit), (1, _QUIETER_VARIANCE))
     variance = build.add(variance, build.mul(unit_eps, unit_eps))
     rstd = true_lane(build.mul(gain, build(aten.rsqrt.default, variance)))
     return Result(_affine_in_one_step(build, build.ungrouped(build.mul(d, rstd))), mean, rstd)
@@ -102,7 +104,7 @@ def _stored(build: NormBuilder, mean: Node, variance: Node) -> Result:
     return Result(build.sub(build.mul(build.cast(norm.input, norm.compute_dtype), scale), offset))
 
 
-def _mean(build: NormBuilder, x: Node, second_lane: float | None = None) -> Node:
+def _mean(build: NormBuilder, x: Node, lanes: tuple[float, ...] = ()) -> Node:
     """A sum times constants where that can be: Arm's own rewrite of `mean` fails on a dynamic batch."""
     count, factor = build.norm.count, 1.0
     if count and build.table.runs("aten.sum"):
@@ -111,8 +113,8 @@ def _mean(build: NormBuilder, x: Node, second_lane: float | None = None) -> Node
         x = build.mul(build(aten.sum.dim_IntList, x, build.dims(x), True), shift)
     else:
         x = build(aten.mean.dim, x, build.dims(x), True)
-    if second_lane:
-        return build.mul(x, torch.tensor([factor, factor * second_lane], dtype=torch.float32))
+    if lanes:
+        return build.mul(x, torch.tensor([factor * lane for lane in lanes], dtype=torch.float32))
     return x if factor == 1 else build.mul(x, factor)
 
 

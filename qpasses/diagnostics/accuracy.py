@@ -1,5 +1,6 @@
 """What `compare` reports. Every figure is a signal-to-noise ratio in dB, and infinite where there is no noise."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -51,12 +52,14 @@ class CompareReport(Report):
     outputs: Mapping[str, float]
     layers: tuple[Layer, ...]
     """In the order in which they run."""
+    traced: bool
+    """False if an op has no derivative. `harm` is then each layer's share of the error added."""
     regions: RegionMap = field(compare=False)
 
     @property
     def sqnr(self) -> float:
         """That of the worst output."""
-        return min(self.outputs.values())
+        return min(self.outputs.values(), default=math.inf)
 
     def worst(self, n: int = 5) -> list[Layer]:
         """The `n` layers that most harm the outputs, worst first."""
@@ -81,7 +84,12 @@ class CompareReport(Report):
         return f"{self.model}: {self.sqnr:.1f} dB against float"
 
     def to_dict(self) -> dict[str, Any]:
-        summary = {"model": self.model, "batches": self.batches, "sqnr": self.sqnr, "outputs": dict(self.outputs)}
+        summary = {
+            "model": self.model,
+            "batches": self.batches,
+            "sqnr": self.sqnr,
+            "outputs": dict(self.outputs),
+        }
         return summary | {"layers": [asdict(layer) for layer in self.layers]}
 
     def blocks(self) -> Iterator[Block]:
@@ -91,6 +99,8 @@ class CompareReport(Report):
         yield f"{sizes[0]}, over {sizes[1]}. Figures are SQNR in dB: higher is better."
         for layer in harmful[:1]:
             yield f"{layer.name} causes {layer.harm:.0%} of the error. {_ADVICE.get(layer.cause or '', '')}"
+        if not self.traced:
+            yield "An op has no derivative, so the layers are ranked by their own error and not by its effect."
         if len(self.outputs) > 1:
             yield Listing("Outputs", [Column("Output"), Column("SQNR", _DB)], list(self.outputs.items()), 10)
         series = {

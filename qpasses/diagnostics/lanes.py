@@ -1,11 +1,13 @@
-"""Runs a quantized graph four ways in step, to tell apart the errors that each layer makes.
+"""Runs a quantized graph five ways in step, to tell apart the errors that each layer makes.
 
     quantized   the graph as it is
-    clipped     within this layer, each Q/DQ only clamps
-    unrounded   within this layer, each Q/DQ does nothing
-    clean       no activation is quantized anywhere, and autograd is on
+    clamped     within this layer, each Q/DQ only clamps
+    lenient     the same, but never where the clean value is out of range too
+    clean       no activation is quantized anywhere
+    halfway     between clean and quantized, for autograd: the slope there best links the two
 
-The first three start alike at each layer and share a tensor until they differ, so a convolution runs twice.
+So a layer answers for the clipping that exact inputs would meet, and not for what an earlier fault drives it to.
+The first three start alike at each layer and share a tensor until they differ. A convolution runs twice.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,28 +20,45 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from qpasses.analysis.dataflow import is_quantize
-from qpasses.calibration.graphs import stored
+from qpasses.calibration.graphs import is_a, stored, writes
 from qpasses.diagnostics.layers import Call, Layers
-from qpasses.ir import aten_op, bind
+from qpasses.ir import Encoding, aten_op, bind
 
 aten = torch.ops.aten
 
 
 class Lanes(NamedTuple):
     quantized: Any
-    clipped: Any
-    unrounded: Any
+    clamped: Any
+    lenient: Any
     clean: Any
+    halfway: Any
     weighted: Call | None = None
     """The last layer whose weights went into `clean` since that was known to be the float model's value."""
 
     @classmethod
-    def of(cls, quantized: Any, clean: Any, weighted: Call | None = None) -> "Lanes":
-        return cls(quantized, quantized, quantized, clean, weighted)
+    def of(cls, quantized: Any, clean: Any, halfway: Any, weighted: Call | None = None) -> "Lanes":
+        return cls(quantized, quantized, quantized, clean, halfway, weighted)
 
 
-QUANTIZED, CLIPPED, UNROUNDED, CLEAN = range(4)
+QUANTIZED, CLAMPED, LENIENT, CLEAN, HALFWAY = range(5)
+
+
+class _Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, stem: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
+        return None, *gradients
+
+
+def graft(value: Tensor, stem: Tensor) -> Any:
+    """`value`, with a gradient that goes on to `stem`."""
+    if stem.requires_grad and stem.shape == value.shape:
+        return _Graft.apply(value, stem)
+    return value.detach().requires_grad_()
 
 
 class Runner:
@@ -48,120 +67,169 @@ class Runner:
         self.node: Node | None = None
         """The one being run."""
         graph, running = self.program.graph, {*layers.nodes, self.program.graph.output_node()}
-        read = [n for n in graph.nodes if n.op != "placeholder" and n not in running]
-        self._constants = {n: _held(self._constant(n)) for n in read if not running.isdisjoint(n.users)}
-        self._state = {n.target: v for n, v in self._constants.items() if not self.program.is_constant(n)}
+        held = (n for n in graph.nodes if n.op != "placeholder" and n not in running)
+        self._held = {n: _same(self._constant(n)) for n in held if not running.isdisjoint(n.users)}
+        self._state = {n.target: v for n, v in self._held.items() if not self.program.is_constant(n)}
         self._weights = {
-            n: v.clean.numel()
-            for n, v in self._constants.items()
-            if isinstance(v.clean, Tensor) and v.clean.is_floating_point() and self.program.is_constant(n)
+            node: lanes.clean.numel()
+            for node, lanes in self._held.items()
+            if self.program.is_constant(node)
+            and torch.is_tensor(lanes.clean)
+            and lanes.clean.is_floating_point()
         }
-        self._last_use = {source: node for node in graph.nodes for source in node.all_input_nodes}
-        self._pair_qs = {self.program.input_of(dq) for dq in layers.rounded}
-        # The other lanes read a Q's input when they reach its DQ.
-        for dq, source in layers.rounded.items():
-            self._last_use[source] = max(dq, self._last_use[source])
+        self._last_use = {
+            source: node
+            for node in graph.nodes
+            for source in (*node.all_input_nodes, layers.rounded.get(node))
+        }
+        # Each Q, what chooses its parameters, and assertions.
+        self._quantized_only: set[Node] = set()
+        sources = {*layers.rounded.values(), *layers.rounded}
+        for node in reversed(layers.nodes):
+            serves = all(user in self._quantized_only or user in layers.rounded for user in node.users)
+            if serves and node not in sources and not writes(node):
+                self._quantized_only.add(node)
+        self._linear = {
+            node: operands[0]
+            for node in layers.nodes
+            if is_a(node, "aten.convolution", "aten.linear", "aten.addmm", "aten.matmul", "aten.mm")
+            and len(operands := [n for n in node.all_input_nodes if n not in self._weights]) == 1
+            and node.args.count(operands[0]) == 1
+        }
+        """The costly ops that have the same slope everywhere, each with its input."""
         self._values: dict[Any, Lanes] = {}
 
     def _constant(self, node: Node) -> Any:
         return stored(node) if node.op == "get_attr" else self.program.constant(node)
 
-    def run(self, inputs: list[Any], leave: Callable[[Node, Lanes], Lanes]) -> list[Any]:
+    def run(self, inputs: list[Any], leave: Callable[[Node, Lanes], Lanes]) -> list[Lanes]:
         """The lanes of each output. `leave` sees each value that leaves a layer, and says what goes on."""
         placeholders = self.program.graph.find_nodes(op="placeholder")
-        self._values = self._state | dict(zip(placeholders, map(_held, inputs), strict=True))
-        for self.node in self.layers.nodes:
-            node = self.node
+        self._values = self._state | dict(zip(placeholders, map(_same, inputs), strict=True))
+        for node in self.layers.nodes:
+            self.node = node
             lanes = self._round(node) if node in self.layers.rounded else self._call(node)
             self._values[node] = leave(node, lanes) if node in self.layers.exits else lanes
             for source in (*node.all_input_nodes, self.layers.rounded.get(node), node):
-                if self._last_use.get(source, node) is node:  # type: ignore[arg-type]
+                if self._last_use.get(source, node) is node:
                     self._values.pop(source, None)
-        outputs = [self._read(n) if isinstance(n, Node) else Lanes.of(n, n) for n in self.program.outputs()]
+        outputs = [self._read(n) if isinstance(n, Node) else _same(n) for n in self.program.outputs()]
         for key in self._state:
             lanes = self._values[key]
-            self._state[key] = Lanes.of(lanes.quantized, pytree.tree_map_only(Tensor, Tensor.detach, lanes.clean))
+            self._state[key] = Lanes.of(lanes.quantized, lanes.clean, lanes.clean)
         self._values = {}
         return outputs
 
     def _read(self, node: Node) -> Lanes:
-        return self._values.get(node) or self._values.get(node.target) or self._constants[node]
+        return self._values.get(node) or self._values.get(node.target) or self._held[node]
 
     def _call(self, node: Node) -> Lanes:
+        if node in self._quantized_only:
+            return Lanes.of(self._apply(node, QUANTIZED), None, None)
         operands = {source: self._read(source) for source in node.all_input_nodes}
-        quantized = self._apply(node, QUANTIZED)
-        if node in self._pair_qs or node.op == "call_module":
-            return Lanes.of(quantized, None)
-        results = [quantized]
-        for lane in CLIPPED, UNROUNDED:
-            same = node not in self.layers.owner or all(v[lane] is v[lane - 1] for v in operands.values())
-            results.append(results[-1] if same else self._apply(node, lane))
-        weighted = next((v.weighted for v in operands.values() if v.weighted), None)
-        # A lone number is a weaker suspect than the weights that came before it.
-        if any(self._weights.get(source, 0) > bool(weighted) for source in operands) or _has_body(node):
+        seen_later = [self._copy_before_write(n, QUANTIZED, node) for n in _written(node)]
+        results = [self._apply(node, QUANTIZED)]
+        for lane in CLAMPED, LENIENT:
+            same = not any(seen_later) and all(v[lane] is v[lane - 1] for v in operands.values())
+            results.append(results[-1] if same else self._write(node, lane))
+        if source := self._linear.get(node):
+            x = operands[source]
+            stem = self._apply(node, CLEAN, {source: graft(x.clean, x.halfway)})
+            clean = stem.detach()
+            halfway = graft(clean.lerp(results[0], 0.5) if clean.shape == results[0].shape else clean, stem)
+        else:
+            clean, halfway = self._write(node, CLEAN), self._write(node, HALFWAY)
+        weighted = next((lanes.weighted for lanes in operands.values() if lanes.weighted), None)
+        # A lone number is a weaker suspect than the weights that came before it. A body may hide any.
+        has_weights = any(self._weights.get(n, 0) > bool(weighted) for n in operands)
+        if has_weights or isinstance(node.target, HigherOrderOperator):
             weighted = self.layers.owner.get(node, weighted)
-        return Lanes(*results, self._apply(node, CLEAN), weighted)  # type: ignore[call-arg]
+        return Lanes(results[0], results[1], results[2], clean, halfway, weighted)
 
-    def _apply(self, node: Node, lane: int) -> Any:
-        op = aten_op(node.target)
-        if op in (aten.detach.default, aten.detach_.default):
-            return self._read(self.program.input_of(node))[lane]
+    def _write(self, node: Node, lane: int) -> Any:
         for target in _written(node):
-            self._copy_before_write(self._read(target)[lane], lane)
-        args, kwargs = map_arg((node.args, node.kwargs), lambda source: self._read(source)[lane])
-        if op is torch.ops.higher_order.cond:  # The op itself would compile its branches to differentiate them.
+            self._copy_before_write(target, lane, node)
+        return self._apply(node, lane)
+
+    def _apply(self, node: Node, lane: int, instead: dict[Node, Tensor] | None = None) -> Any:
+        op, given = aten_op(node.target), instead or {}
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), lambda n: given[n] if n in given else self._read(n)[lane]
+        )
+        if op in (aten.detach.default, aten.detach_.default):
+            return args[0]
+        if op is torch.ops.higher_order.cond:  # The op would compile its branches to differentiate them.
             return args[1 if args[0] else 2](*args[3])
         return (self.program.module.get_submodule(op) if node.op == "call_module" else op)(*args, **kwargs)
 
-    def _copy_before_write(self, target: Tensor, lane: int) -> None:
-        """Moves a tensor and its views to new memory, in one lane. Lanes and autograd share the old."""
+    def _copy_before_write(self, node: Node, lane: int, writer: Node) -> bool:
+        """Moves a tensor and its views to new memory, in one lane, since the others and autograd share the old.
+
+        Says whether anything will see the write other than through the writer's result.
+        """
+        target = self._read(node)[lane]
         storage = target.untyped_storage()
-        # Slicing the base keeps the gradient's way open.
-        base = target if target._base is None else target._base
-        whole = base.as_strided((storage.nbytes() // base.element_size(),), (1,), 0).clone()
-        for key, lanes in self._values.items():
-            view = lanes[lane]
-            if isinstance(view, Tensor) and view.untyped_storage() is storage:
-                moved = whole.as_strided(view.shape, view.stride(), view.storage_offset())
-                self._values[key] = lanes._replace(**{lanes._fields[lane]: moved})
+        views = {
+            key: lanes[lane]
+            for key, lanes in self._values.items()
+            if isinstance(lanes[lane], Tensor) and lanes[lane].untyped_storage() is storage
+        }
+        if all(view is target for view in views.values()):
+            moved = dict.fromkeys(views, target.clone())
+        else:
+            base = max(views.values(), key=Tensor.numel)
+            whole = base.as_strided((storage.nbytes() // base.element_size(),), (1,), 0).clone()
+            moved = {
+                key: whole.as_strided(v.shape, v.stride(), v.storage_offset()) for key, v in views.items()
+            }
+        for key, view in moved.items():
+            self._values[key] = self._values[key]._replace(**{Lanes._fields[lane]: view})
+        return any(self._last_use.get(key) is not writer for key in views)
 
     def _round(self, dq: Node) -> Lanes:
-        source = self._read(self.layers.rounded[dq])
-        quantized = self._apply(dq, QUANTIZED)
-        lanes = (self._clamp(source.clipped, self.program.input_of(dq)), source.unrounded, source.clean)
-        clipped, unrounded, clean = (x if x.dtype == quantized.dtype else x.to(quantized.dtype) for x in lanes)
-        return Lanes(quantized, clipped, unrounded, clean, source.weighted)
-
-    def _clamp(self, x: Tensor, q: Node) -> Tensor:
-        """`x` itself if nothing clips. Parameters that are chosen at run time never do."""
-        assert is_quantize(q)
-        encoding = self.layers.flow.encoding(q)
-        if encoding is None or not x.numel():
-            return x
-        ends = encoding.quant_min, encoding.quant_max
-        low, high = ((end - encoding.zero_point * 1.0) * encoding.scale for end in ends)
-        if isinstance(low, Tensor) and isinstance(high, Tensor):
-            for dim, size in enumerate(encoding.block):
-                low, high = (bound.repeat_interleave(size or 1, dim) for bound in (low, high))
-            return x.clamp(low.to(x.dtype), high.to(x.dtype))
-        least, greatest = map(float, torch.aminmax(x))
-        limit = torch.finfo(x.dtype).max
-        return x if low <= least and greatest <= high else x.clamp(max(low, -limit), min(high, limit))
+        x, quantized = self._read(self.layers.rounded[dq]), self._apply(dq, QUANTIZED)
+        clamped, lenient = x.clamped, x.lenient
+        # Parameters that are chosen at run time never clip.
+        if (encoding := self.layers.flow.encoding(self.program.input_of(dq))) and clamped.numel():
+            low, high = _bounds(encoding, clamped.dtype)
+            clamped = clamped if _within(clamped, low, high) else clamped.clamp(low, high)
+            if x.lenient is x.clamped and (clamped is x.clamped or _within(x.clean, low, high)):
+                lenient = clamped
+            elif lenient.shape == x.clean.shape:
+                lenient = lenient.clamp(x.clean.clamp(max=low), x.clean.clamp(min=high))
+        lanes = [clamped, lenient, x.clean, x.halfway]
+        if quantized.dtype != clamped.dtype:
+            lanes = [lane.to(quantized.dtype) for lane in lanes]
+        return Lanes(quantized, lanes[0], lanes[1], lanes[2], lanes[3], x.weighted)
 
 
-def _held(value: Any) -> Lanes:
+def _bounds(encoding: Encoding, dtype: torch.dtype) -> list[Any]:
+    """The least and the greatest real value that an encoding holds."""
+    limit, bounds = torch.finfo(dtype).max, []
+    for end in encoding.quant_min, encoding.quant_max:
+        bound: Any = (end - encoding.zero_point * 1.0) * encoding.scale
+        for dim, size in enumerate(encoding.block):
+            bound = bound.repeat_interleave(size or 1, dim).to(dtype)
+        bounds.append(bound if encoding.block else min(max(bound, -limit), limit))
+    return bounds
+
+
+def _within(x: Tensor, low: Any, high: Any) -> bool:
+    if isinstance(low, Tensor) or not x.numel():
+        return False
+    least, greatest = map(float, torch.aminmax(x))
+    return bool(low <= least and greatest <= high)
+
+
+def _same(value: Any) -> Lanes:
     if isinstance(value, Tensor):
         value = value.clone() if value.is_inference() else value.detach()
-    return Lanes.of(value, value)
-
-
-def _has_body(node: Node) -> bool:
-    return isinstance(node.target, HigherOrderOperator)
+    return Lanes.of(value, value, value)
 
 
 def _written(node: Node) -> Iterator[Node]:
     op = aten_op(node.target)
-    if isinstance(op, OpOverload) and op._schema.is_mutable:
+    if isinstance(op, OpOverload) and op._schema.is_mutable and op is not aten.detach_.default:
         for argument in op._schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 yield from filter(None, pytree.tree_leaves(bind(node)[argument.name]))

@@ -10,29 +10,36 @@ from torch.fx import Node
 
 from qpasses.analysis import Dataflow
 from qpasses.analysis.dataflow import is_dequantize, is_quantize
+from qpasses.calibration.graphs import writes
 
 
 class Call(NamedTuple):
-    """The `count`th call of a module, from 1. An op that the root runs itself is named after its node."""
+    """A module's call, numbered from 1. An op that the root runs itself is named after its node."""
 
     name: str
-    count: int = 0
+    number: int = 0
 
 
 class Place(NamedTuple):
-    """Where the float model has a tensor: going into or out of a module, or out of a torch function."""
+    """Where the float model has a tensor: at a module's call, as a torch function's result, or as an output."""
 
     call: Call
-    side: Literal["in", "out", "function"]
+    side: Literal["in", "out", "function", "output"]
+
+    @classmethod
+    def output(cls, position: int) -> "Place":
+        return cls(Call("", position), "output")
 
 
 class Calls:
     """The module calls that each op is inside, outermost first, without the root.
 
-    `canonical` gives one name to a module that has several.
+    `canonical` is given each module's path and type, and gives one name to a module that has several.
     """
 
-    def __init__(self, nodes: Iterable[Node], canonical: Callable[[str], str] = str) -> None:
+    def __init__(
+        self, nodes: Iterable[Node], canonical: Callable[[str, str], str] = lambda path, _: path
+    ) -> None:
         self.counts: Counter[str] = Counter()
         self.paths: dict[Call, str] = {}
         """The name by which each call reached its module, which is the one that `overrides` matches."""
@@ -43,7 +50,7 @@ class Calls:
             keys = [key for key, (path, _) in stack.items() if path and "_empty_nn_module_stack" not in path]
             for key in keys:
                 if key not in known:
-                    self.counts[name := canonical(stack[key][0])] += 1
+                    self.counts[name := canonical(*stack[key])] += 1
                     known[key] = Call(name, self.counts[name])
                     self.paths[known[key]] = stack[key][0]
             self.stacks[node] = tuple(known[key] for key in keys)
@@ -65,12 +72,10 @@ class Exit:
 
     places: list[Place]
     readers: set[Call]
-    output: int | None
-    """Its position among the graph's outputs."""
 
 
 class Layers:
-    def __init__(self, flow: Dataflow, canonical: Callable[[str], str]) -> None:
+    def __init__(self, flow: Dataflow, canonical: Callable[[str, str], str]) -> None:
         self.flow = flow
         program = flow.program
         self.nodes = [
@@ -92,14 +97,17 @@ class Layers:
         self.owner: dict[Node, Call] = {}
         self._assign_ops(ops)
         self._assign_roundings()
-        outputs = {node: i for i, node in enumerate(program.outputs()) if isinstance(node, Node)}
-        self.exits = {
-            node: Exit(self.calls.places(self._op(node), readers), others, outputs.get(node))
-            for node, call in self.owner.items()
-            for readers in [self._readers(node)]
-            for others in [{self.owner.get(user, Call("")) for user in self._next(node)} - {call}]
-            if others
+        outputs = {
+            node: [Place.output(i)] for i, node in enumerate(program.outputs()) if isinstance(node, Node)
         }
+        self.exits: dict[Node, Exit] = {}
+        for node, call in self.owner.items():
+            others = {self.owner.get(user, Call("")) for user in self._next(node)} - {call}
+            # An exit gets new memory, which would cut a view off from the writes to come.
+            if others and not (node in program.overwritten(program.graph) and _is_view(node)):
+                places = outputs.get(node, []) + self.calls.places(self._op(node), self._readers(node))
+                self.exits[node] = Exit(places, others)
+        self.places = {place for exit in self.exits.values() for place in exit.places}
 
     def name(self, call: Call) -> str:
         return self.calls.paths.get(call, call.name)
@@ -115,7 +123,9 @@ class Layers:
             if head in self.owner:
                 self.owner[node] = self.owner[head]
             elif node.target is not getitem:
-                self.owner[node] = stacks[node][-1] if stacks[node] else Call(_exported_name(node) or node.name)
+                self.owner[node] = (
+                    stacks[node][-1] if stacks[node] else Call(_exported_name(node) or node.name)
+                )
 
     def _assign_roundings(self) -> None:
         """A Q belongs to the quantized op that it follows. Any other is there for its reader's sake."""
@@ -143,10 +153,21 @@ class Layers:
     def _next(self, node: Node) -> list[Node]:
         """The ops and roundings that read a node's values, and the output."""
         users = (n for user in node.users for n in (user.users if is_quantize(user) else [user]))
-        return [n for n in users if n in self._ops or n in self.rounded or n.op == "output" or n.target is getitem]
+        return [
+            n for n in users if n in self._ops or n in self.rounded or n.op == "output" or n.target is getitem
+        ]
 
     def _readers(self, node: Node) -> list[Node]:
-        return [n for user in self._next(node) for n in (self._readers(user) if user in self.rounded else [user])]
+        return [
+            n for user in self._next(node) for n in (self._readers(user) if user in self.rounded else [user])
+        ]
+
+
+def _is_view(node: Any) -> bool:
+    while node.target is getitem or writes(node):
+        node = node.all_input_nodes[0]
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and any(result.alias_info for result in schema.returns)
 
 
 def _exported_name(node: Node) -> str | None:

@@ -4,11 +4,11 @@ The model is watched, not exported: an export costs more than most comparisons.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +18,18 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qpasses.calibration.batches import Batch
-from qpasses.calibration.capture import _evaluating as evaluating
+from qpasses.calibration.capture import evaluating
 from qpasses.diagnostics.layers import Call, Calls, Place
-from qpasses.errors import QPassesError, suggest
+from qpasses.errors import QPassesError
 
-# For each norm, the shape whose rows it normalizes, given its input and its second argument.
+# For each norm, the shape whose rows it normalizes, given its input and its other arguments.
 _ROWS: dict[str, Callable[[Tensor, Any], tuple[int, ...]]] = {
-    "group_norm": lambda x, groups: (len(x) * groups, -1),
+    "group_norm": lambda x, args: (len(x) * args[0], -1),
     "instance_norm": lambda x, _: (x.shape[:2].numel(), -1),
-    "layer_norm": lambda x, shape: (-1, torch.Size(shape).numel()),
-    "rms_norm": lambda x, shape: (-1, torch.Size(shape).numel()),
+    "layer_norm": lambda x, args: (-1, torch.Size(args[0]).numel()),
+    "rms_norm": lambda x, args: (-1, torch.Size(args[0]).numel()),
 }
+_RECTIFIERS = "relu", "relu_", "leaky_relu", "leaky_relu_"
 
 
 @dataclass(eq=False)
@@ -42,9 +43,24 @@ class Snapshot:
     rows: tuple[int, ...] | None = None
     """If a norm reads it, the shape whose rows the norm treats apart."""
     centered: bool = True
+    rectified: "Snapshot | None" = None
+    """What it is the ReLU of. A positive factor passes through that."""
+    unmatched_reader: str = ""
+    """A module that reads it, and that left no op in the quantized graph."""
 
 
 Snapshots = dict[Place, list[Snapshot]]
+
+
+class Run(NamedTuple):
+    outputs: list[Any]
+    snapshots: Snapshots
+    calls: Counter[str]
+    """How often each module ran."""
+
+
+def parting(name: str, how: str) -> QPassesError:
+    return QPassesError(f"The models part at {name!r}: {how}. Pass the float model that was quantized.")
 
 
 class _Recorder(TorchFunctionMode):
@@ -59,72 +75,86 @@ class _Recorder(TorchFunctionMode):
 
     def record(self, place: Place, value: Any) -> None:
         if place in self.wanted:
-            with torch._C.DisableTorchFunction():  # Or these calls would be counted as the model's.
-                tensors = [value] if isinstance(value, Tensor) else pytree.tree_leaves(value)
-                floats = (t for t in tensors if isinstance(t, Tensor) and t.is_floating_point())
+            with torch._C.DisableTorchFunction():  # Or these calls would count as the model's.
+                leaves = [value] if isinstance(value, Tensor) else pytree.tree_leaves(value)
+                floats = (leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point())
                 self.snapshots[place] += map(self._snapshot, floats)
 
-    def _known(self, tensor: Any) -> Snapshot | None:
-        snapshot = self._latest.get(tensor) if isinstance(tensor, Tensor) else None
-        return snapshot if snapshot and snapshot.version == tensor._version else None
+    def known(self, args: Sequence[Any]) -> Snapshot | None:
+        """The snapshot of the first argument, unless that has been written since."""
+        snapshot = self._latest.get(args[0]) if args and isinstance(args[0], Tensor) else None
+        return snapshot if snapshot and snapshot.version == args[0]._version else None
 
     def _snapshot(self, tensor: Tensor) -> Snapshot:
-        if (snapshot := self._known(tensor)) is None:
-            version = -1 if tensor.is_inference() else tensor._version
-            snapshot = Snapshot(tensor.clone(), version)
-            if version >= 0:
-                self._latest[tensor] = snapshot
+        if tensor.is_inference():  # It keeps no count of its writes.
+            with torch.inference_mode(False):
+                return Snapshot(tensor.detach().clone())
+        if (snapshot := self.known([tensor])) is None:
+            snapshot = self._latest[tensor] = Snapshot(tensor.detach().clone(), tensor._version)
         return snapshot
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         if torch.compiler.is_compiling():
-            return result
+            return func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").partition(".")[0]
+        known = self.known(args) if name in _ROWS or name in _RECTIFIERS or name == "batch_norm" else None
+        result = func(*args, **(kwargs or {}))
         self._functions[func] += 1
         if place := self._wanted_functions.get(f"{name}_{self._functions[func]}"):  # As in meta["torch_fn"].
             self.record(place, result)
-        if name.endswith("_norm") and args and (known := self._known(args[0])):
-            if name == "batch_norm":
-                known.folded = self._snapshot(result)
-            elif name in _ROWS and args[0].numel():
-                known.rows = _ROWS[name](args[0], args[1] if len(args) > 1 else None)
-                known.centered = name != "rms_norm"
+        if known and name == "batch_norm":
+            known.folded = self._snapshot(result)
+        elif known and name in _RECTIFIERS:
+            self._snapshot(result).rectified = known
+        elif known and args[0].numel() and (len(args) > 1 or name == "instance_norm"):
+            known.rows, known.centered = _ROWS[name](args[0], args[1:]), name != "rms_norm"
+            if known.rectified:
+                known.rectified.rows, known.rectified.centered = known.rows, False
         return result
 
 
 class Reference:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
-        self._graph_calls: Calls | None = None
         self._names = {module: name for name, module in model.named_modules()}
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._recorder = _Recorder(())
-        if isinstance(model, GraphModule) and hasattr(model, "_in_spec"):  # Export left no modules to hook.
-            self._graph_calls = Calls(model.graph.nodes)
+        # Export leaves no modules to hook.
+        exported = isinstance(model, GraphModule) and hasattr(model, "_in_spec")
+        self._graph_calls = Calls(model.graph.nodes) if exported else None  # type: ignore[union-attr]
 
-    def canonical(self, path: str) -> str:
+    def canonical(self, path: str, kind: str) -> str:
+        """The float model's first name for a module that the quantized graph runs."""
         known = self._graph_calls.counts if self._graph_calls else self._modules
         if path not in known:
-            raise QPassesError(
-                f"The models part at {path!r}: the quantized one runs that module, and the float one has none "
-                f"of that name. Pass the model that was quantized. {suggest(path, set(known) - {''})}"
-            )
-        return path if self._graph_calls else self._names[self._modules[path]]
+            raise parting(path, "the float one has no module of that name")
+        if self._graph_calls:
+            return path
+        module = self._modules[path]
+        own = f"{type(module).__module__}.{type(module).__qualname__}"
+        # Users swap their own modules for equivalents that export better, so only PyTorch's must agree.
+        if own != kind and all(str(name).startswith("torch.nn.modules.") for name in (own, kind)):
+            kinds = type(module).__name__, kind.rpartition(".")[2]
+            raise parting(path, "it is {} in the float one, and {} in the other".format(*kinds))
+        return self._names[module]
 
     @contextmanager
     def watching(self, names: Collection[str]) -> Iterator[None]:
         """Runs the model as in eval mode, and leaves it as it was, buffers included."""
         with ExitStack() as undo:
             undo.enter_context(evaluating(self.model))
-            copies = {buffer: buffer.clone() for buffer in self.model.buffers()}
-            for module in self.model.modules():
-                undo.callback(module._buffers.update, dict(module._buffers))
-                module._buffers.update({k: copies[b] for k, b in module._buffers.items() if b is not None})
-            for name in () if self._graph_calls else names:
-                module = self._modules[name]
-                undo.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
-                undo.enter_context(module.register_forward_hook(partial(self._leave, name)))
+            copies = {buffer: buffer.detach().clone() for buffer in self.model.buffers()}
+            for module, name in self._names.items():
+                buffers = module._buffers
+                undo.callback(buffers.update, dict(buffers))
+                buffers.update({key: copies[buffer] for key, buffer in buffers.items() if buffer is not None})
+                if name in names:
+                    undo.enter_context(
+                        module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
+                    )
+                    undo.enter_context(module.register_forward_hook(partial(self._leave, name)))
+                elif name:
+                    undo.enter_context(module.register_forward_pre_hook(partial(self._enter_unmatched, name)))
             yield
 
     def _enter(self, name: str, _: Any, args: Any, kwargs: Any) -> None:
@@ -137,20 +167,27 @@ class Reference:
         if not torch.compiler.is_compiling():
             self._recorder.record(Place(Call(name, self._recorder.calls[name]), "out"), result)
 
-    def run(self, batch: Batch, inputs: list[Any], wanted: Collection[Place]) -> tuple[list[Any], Snapshots, Counter[str]]:
-        """The flattened outputs, the tensors at the wanted places, and how often each module was called."""
+    def _enter_unmatched(self, name: str, _: Any, args: Any) -> None:
+        if not torch.compiler.is_compiling() and (known := self._recorder.known(args)):
+            known.unmatched_reader = name
+
+    def run(self, batch: Batch, inputs: list[Any], wanted: Collection[Place]) -> Run:
         recorder = self._recorder = _Recorder(wanted)
+        model: Any = self.model
         if self._graph_calls:
             recorder.calls = self._graph_calls.counts
-            run = partial(_Watched(self.model, self._graph_calls, recorder).run, enable_io_processing=False)
+            model = partial(_Watched(model, self._graph_calls, recorder).run, enable_io_processing=False)
             batch = Batch(tuple(inputs), {})
-        else:
-            run = self.model
-        args, kwargs = pytree.tree_map_only(Tensor, torch.clone, tuple(batch))  # The model may write into them.
+        args, kwargs = pytree.tree_map_only(
+            Tensor, torch.clone, tuple(batch)
+        )  # The model may write into them.
         with torch.no_grad(), recorder:
-            outputs = run(*args, **kwargs)
+            result = model(*args, **kwargs)
+        outputs = pytree.tree_leaves(result)
+        for position, output in enumerate(outputs):
+            recorder.record(Place.output(position), output)
         self._recorder = _Recorder(())
-        return pytree.tree_leaves(outputs), recorder.snapshots, recorder.calls
+        return Run(outputs, recorder.snapshots, recorder.calls)
 
 
 class _Watched(Interpreter):
@@ -158,11 +195,11 @@ class _Watched(Interpreter):
 
     def __init__(self, module: Any, calls: Calls, recorder: _Recorder) -> None:
         super().__init__(module)
-        self.calls, self.recorder = calls, recorder
+        self.calls, self.recorder, self.extra_traceback = calls, recorder, False
 
     def run_node(self, node: Node) -> Any:
         value = super().run_node(node)
         if node.op == "call_function":
-            for place in [*self.calls.places(node, node.users), *self.calls.places(node, ())]:
+            for place in {*self.calls.places(node, node.users), *self.calls.places(node, ())}:
                 self.recorder.record(place, value)
         return value

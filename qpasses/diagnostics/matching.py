@@ -1,0 +1,97 @@
+"""Finds the float model's tensor for a value that leaves a layer, or says where the models part."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qpasses.diagnostics.layers import Exit
+from qpasses.diagnostics.reference import Snapshot, Snapshots, parting
+
+UNLIKE = 0.5
+"""The noise-to-signal ratio, 3 dB, past which two tensors have little in common."""
+_SAME = 1e-3
+"""What two spellings of one float computation may differ by, in bfloat16 too."""
+HUGE = 1e30
+"""Only a mask is as large."""
+
+
+class Match(NamedTuple):
+    reference: Tensor
+    residual: Tensor
+    noise: float
+
+
+def energy(x: Tensor | None) -> float:
+    """The sum of squares, in which NaN and infinity count as huge."""
+    if x is None:
+        return 0.0
+    flat = x.reshape(-1).float()
+    if not math.isfinite(total := float(torch.dot(flat, flat))):
+        total = float(flat.nan_to_num(HUGE, HUGE, -HUGE).double().square().sum())
+    return total
+
+
+def find_match(name: str, exit: Exit, snapshots: Snapshots, clean: Tensor, weighted: bool) -> Match | None:
+    """The tensor nearest to `clean`. If none is near, weights may be to blame, and its place decides."""
+    candidates = _candidates(name, exit, snapshots, clean)
+    if not candidates:
+        return None
+    signal = energy(clean)
+    matches = {snapshot: _match(snapshot, clean, signal, len(exit.readers) == 1) for snapshot in candidates}
+    best = min(matches, key=lambda snapshot: matches[snapshot].noise)
+    sure = next((snapshot for snapshot, certain in candidates.items() if certain), None)
+    if matches[best].noise <= (UNLIKE if weighted else _SAME) * signal:
+        if best.unmatched_reader and sure and matches[sure].noise > 4 * matches[best].noise + _SAME * signal:
+            raise parting(
+                best.unmatched_reader, f"the float one runs it after {name!r}, and the other does not"
+            )
+        return matches[best]
+    if sure and not weighted:
+        raise parting(name, "it has no weights, yet the two give different results for the same input")
+    return matches[sure] if sure else None
+
+
+def _candidates(name: str, exit: Exit, snapshots: Snapshots, clean: Tensor) -> dict[Snapshot, bool]:
+    """The tensors of the right shape, each with whether it is the only one at its place."""
+    candidates: dict[Snapshot, bool] = {}
+    for place in exit.places:
+        present = snapshots.get(place, [])
+        fitting = dict.fromkeys(snapshot for snapshot in present if snapshot.tensor.shape == clean.shape)
+        if len(present) == 1 and not fitting and place.side == "out" and not candidates:
+            shapes = tuple(present[0].tensor.shape), tuple(clean.shape)
+            raise parting(name, "it gives shape {} in the float one, and {} in the other".format(*shapes))
+        for snapshot in fitting:
+            folded = snapshot.folded if place.side != "in" else None
+            for candidate in filter(None, (folded, snapshot)):
+                certain = len(fitting) == 1 and place.side != "function"
+                candidates[candidate] = certain or candidates.get(candidate, False)
+    return candidates
+
+
+def _match(snapshot: Snapshot, clean: Tensor, signal: float, has_one_reader: bool) -> Match:
+    reference = snapshot.tensor.to(clean.dtype)
+    if snapshot.rows and has_one_reader:
+        reference = _rescaled(reference, clean, snapshot.rows, snapshot.centered)
+    if reference.stride() != clean.stride():  # The views that follow may depend on them.
+        reference = torch.empty_like(clean).copy_(reference)
+    residual = clean - reference
+    if (noise := energy(residual)) > _SAME * signal and noise > 1e7:
+        # Quantizers shrink masks, to the same effect.
+        masked = ~(reference.abs() < (10 * clean.abs()).clamp(1e4, min(HUGE, torch.finfo(clean.dtype).max)))
+        reference, residual = clean.where(masked, reference), residual.masked_fill(masked, 0)
+        noise = energy(residual)
+    return Match(reference, residual, noise)
+
+
+def _rescaled(reference: Tensor, clean: Tensor, rows: tuple[int, ...], centered: bool) -> Tensor:
+    """A norm ignores the size and the mean of each group, so a quantizer may change them in the layer before."""
+    ours, theirs = clean.reshape(rows).float(), reference.reshape(rows).float()
+    mean = torch.zeros(())
+    if centered:
+        mean = ours.mean(1, keepdim=True)
+        ours, theirs = ours - mean, theirs - theirs.mean(1, keepdim=True)
+    gain = ours.norm(dim=1, keepdim=True) / theirs.norm(dim=1, keepdim=True)
+    gain = gain.where(gain.isfinite() & (gain > 0), 1)
+    return (theirs * gain).add_(mean).reshape(clean.shape).to(clean.dtype)

@@ -165,6 +165,10 @@ class _Analysis:
     def _format_fault(self, node: Node) -> str | None:
         uses = self.uses[node]
         if self.scope == "argument":
+            if only_moves(node.target) and node in self.stored and self.stored[node].quantizes:
+                read = uses[0].dequantized or self.unconverted.get(uses[0].source)
+                if read != self.stored[node].encoding:
+                    return f"{self.table.name!r} cannot change the encoding in an op that only moves values"
             encodings = iter(use.dequantized or self.unconverted.get(use.source) for use in uses)
             for argument in (*node.args, *node.kwargs.values()):
                 items = argument if isinstance(argument, list | tuple) else [argument]

@@ -21,15 +21,15 @@ class Format:
     keys: tuple[str, ...]
     describe: Callable[[Folding], Meta]
     """The entries of each node's `meta`."""
-    describe_quantize: Callable[[Conversion], dict[str, Any]] = lambda conversion: {}
-    """The entries of a Q that is put back at a boundary."""
+    describe_integers: Callable[[Node, Conversion], dict[str, Any]] = lambda node, conversion: {}
+    """The entries of a node that gives integers to an integer op, once the boundaries are in place."""
 
 
 FORMATS = {
     None: Format("use", (), lambda folding: {}),
     "arm": Format("argument", arm.KEYS, arm.describe),
-    "qnn": Format("node", qnn.KEYS, qnn.describe, qnn.describe_quantize),
-    "samsung": Format("node", samsung.KEYS, samsung.describe, samsung.describe_quantize),
+    "qnn": Format("node", qnn.KEYS, qnn.describe, qnn.describe_integers),
+    "samsung": Format("node", samsung.KEYS, samsung.describe, samsung.describe_integers),
 }
 
 

@@ -18,7 +18,7 @@ from qpasses.ir.uses import Use
 from qpasses.ir.values import in_dependency_order
 from qpasses.tables.ops import lookup_names
 
-KEYS = ("quant_attrs", "requantize", "bypass_node", "fallback_node")
+KEYS = ("quant_attrs", "requantize", "q_tensor_io", "bypass_node", "fallback_node")
 _WEIGHTED = ("aten.convolution", "aten.linear")  # These also take a quantized weight beside a float input.
 
 
@@ -59,8 +59,9 @@ def describe(folding: Folding) -> dict[Node, dict[str, Any]]:
     return meta
 
 
-def describe_quantize(conversion: Conversion) -> dict[str, Any]:
-    return {"quant_attrs": _attrs(conversion)}
+def describe_integers(node: Node, conversion: Conversion) -> dict[str, Any]:
+    passed_in = {"q_tensor_io": conversion.encoding.dtype} if node.op == "placeholder" else {}
+    return {"quant_attrs": _attrs(conversion), **passed_in}
 
 
 def _is_weight_of_op(folding: Folding, use: Use) -> bool:

@@ -53,7 +53,7 @@ def _users_once_folded(folding: Folding) -> dict[Node, dict[Node, int]]:
     return users
 
 
-def describe_quantize(conversion: Conversion) -> dict[str, Any]:
+def describe_integers(node: Node, conversion: Conversion) -> dict[str, Any]:
     return {"quantize_attrs": _attrs(conversion)}
 
 

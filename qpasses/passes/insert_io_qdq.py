@@ -17,7 +17,7 @@ from qpasses.analysis.folding import plan_folding
 from qpasses.analysis.integer_ops import holds_floats
 from qpasses.backends.formats import format_of
 from qpasses.errors import QPassesError
-from qpasses.ir import Program
+from qpasses.ir import Program, operands
 from qpasses.ir.annotations import ANNOTATION, Step, is_integer_op
 from qpasses.ir.retype import retype
 from qpasses.ir.uses import Mask, Use, changes, render, trace
@@ -44,9 +44,19 @@ class InsertIOQDQ(TablePass):
             return None
 
         def edit() -> None:
+            describe = format_of(self.backend).describe_integers
             for node, conversion in render(program, uses, masks).items():
                 if conversion.quantizes:
-                    node.meta.update(format_of(self.backend).describe_quantize(conversion))
+                    node.meta.update(describe(node, conversion))
+            for consumer in {use.consumer for use in masks if any(use.shown)} & integer:
+                # The backend's meta was on a DQ that the op has now absorbed.
+                for node, use in zip(operands(consumer), uses[consumer], strict=True):
+                    if (
+                        use.dequantized
+                        and any(use.shown)
+                        and not (node is use.source and program.is_constant(node))
+                    ):
+                        node.meta = describe(node, use.chain[-1].conversion.inverse()) | node.meta
             retype(program, integers=True)
             program.set_folded(True)
 

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from qpasses.analysis.integer_ops import holds_floats
 from qpasses.analysis.io import RECORD, named_inputs, named_outputs, read_encodings
 from qpasses.errors import QPassesError, suggest
-from qpasses.ir import Conversion, Program, aten_op, operands
+from qpasses.ir import Conversion, Program, aten_op, operands, qdq_row
 from qpasses.ir.ops import set_operands
 from qpasses.ir.uses import Use, agreed_conversion
 from qpasses.passes.base import Edit, Pass
@@ -53,6 +53,7 @@ class QuantizeIO(Pass):
         encodings = read_encodings(program)
 
         def edit() -> None:
+            program.erase(*(node for node in program.nodes() if qdq_row(node.target)))  # Those unused.
             _return_integers(program, outputs)
             for node, (conversion, uses) in inputs.items():
                 _take_integers(program, node, conversion, uses)

@@ -7,6 +7,7 @@ from executorch.backends.arm._passes import FoldAndAnnotateQParamsPass
 
 import qpasses as qp
 from tests.backends import models
+from tests.cases import FINE, X, fq
 from tests.oracles import stock_arm
 from tests.programs import case, export, find, fold, lower, outline
 
@@ -40,3 +41,9 @@ def test_a_list_with_two_encodings_stays_explicit():
     qp.Pipeline(fold("tosa"))(program)
     assert outline(program) == "Q DQ Q DQ cat"
     assert "input_qparams" not in find(program, "cat").meta
+
+
+def test_a_move_that_changes_the_encoding_stays_in_float():
+    program = export(lambda m, x: fq(fq(x).permute(1, 0), FINE), (X(),), form="edge")
+    qp.Pipeline(lower("tosa"))(program)
+    assert outline(program) == "Q DQ permute Q DQ"

@@ -12,6 +12,11 @@ from tests.programs import assert_same_bits, case, export, find, fold, lower, ou
 DELEGATE = "executorch_call_delegate getitem"
 
 
+def outside(program):
+    """The ops left outside, and a star for each delegate. Releases differ in their order."""
+    return sorted(outline(program).replace(DELEGATE, "*").split())
+
+
 def built(name):
     model, inputs, _ = CASES[name]()
     return model, *qnn_lowering.lower(model, inputs, ours=True)
@@ -35,7 +40,7 @@ def test_every_built_tensor_has_the_encoding_that_stock_gives_it(name, dtype):
 
 def test_a_returned_group_weight_is_built_block_wise_and_its_dq_stays_outside():
     model, program, [[_, (op, (_, weight), _), _]] = built("group_weight_returned")
-    assert outline(program) == f"DQ {DELEGATE}"
+    assert outside(program) == ["*", "DQ"]
     kind, config = weight[2]
     assert (op, kind) == ("FullyConnected", "QNN_QUANTIZATION_ENCODING_BLOCKWISE_EXPANSION")
     per_channel = torch.tensor([scale for scale, _ in config["block_scale_offset"]])[:, None]
@@ -44,7 +49,7 @@ def test_a_returned_group_weight_is_built_block_wise_and_its_dq_stays_outside():
 
 
 @pytest.mark.parametrize(
-    ("name", "outside", "inside"),
+    ("name", "left", "inside"),
     [
         ("requant_after_sigmoid", "*", ["Quantize Sigmoid Convert Tanh Dequantize"]),
         (
@@ -67,9 +72,9 @@ def test_a_returned_group_weight_is_built_block_wise_and_its_dq_stays_outside():
         ("input_qdq_returned", "Q DQ", []),
     ],
 )
-def test_what_the_meta_cannot_say_stays_outside_the_delegate(name, outside, inside):
+def test_what_the_meta_cannot_say_stays_outside_the_delegate(name, left, inside):
     _, program, delegates = built(name)
-    assert outline(program).replace(DELEGATE, "*") == outside
+    assert outside(program) == sorted(left.split())
     assert [" ".join(op for op, _, _ in ops) for ops in delegates] == inside
 
 
@@ -77,6 +82,13 @@ def test_an_input_quantized_two_ways_reaches_each_op_in_its_own_encoding():
     _, _, [ops] = built("two_ways_input")
     scales = {op: inputs[0][2][1].get("scale") for op, inputs, _ in ops}
     assert (scales["Tanh"], scales["ElementWiseSin"]) == (FINE[0], COARSE[0])
+
+
+@pytest.mark.parametrize(("name", "scale"), [("two_ways_input", FINE[0]), ("integer_input", 0.05)])
+def test_an_op_that_absorbs_an_explicit_dq_still_knows_its_encoding(name, scale):
+    program, _ = case(name)
+    qp.Pipeline(lower("qnn-htp"))(program)
+    assert find(program, "tanh").args[0].meta["quant_attrs"]["scale"] == scale
 
 
 def test_a_group_weight_is_annotated_and_folded_in_its_own_spelling():

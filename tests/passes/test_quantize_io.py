@@ -114,6 +114,13 @@ def test_a_buffer_mutation_is_not_an_output():
     assert_same_bits(run(program, (q(x),)), [q(output), cache])
 
 
+def test_an_unused_q_of_an_input_goes_too():
+    x = X()
+    program = export(lambda m, x: (fq(x, FINE), fq(x).tanh())[1], (x,))
+    qp.QuantizeIO()(program)
+    assert_same_bits(run(program, (q(x),)), [fq(x).tanh()])
+
+
 def test_what_is_not_quantized_stays_as_it_is():
     program, (unused, x) = case("unused_input")
     qp.QuantizeIO()(program)

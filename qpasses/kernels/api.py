@@ -10,7 +10,7 @@ from qpasses.kernels import cpu, eager, vulkan
 from qpasses.kernels.device import find_device
 from qpasses.kernels.layouts import Layout, find_layout
 from qpasses.kernels.ops import ops
-from qpasses.kernels.parameters import Affine, integer_range
+from qpasses.kernels.parameters import Affine, integer_range, number
 from qpasses.kernels.tensors import FLOATS, Packed, packed_bytes, readable
 from qpasses.kernels.vulkan import DevicePacked, DeviceTensor
 
@@ -27,10 +27,10 @@ def quantize(
     quant_min: int | None = None,
     quant_max: int | None = None,
 ) -> Packed:
-    """Quantizes floats and packs them, with the values of torch's `quantized_decomposed` op of that granularity.
+    """Quantizes floats and packs them, with the values of torch's `quantized_decomposed` ops.
 
-    `granularity` is "tensor", "channel" (along `axis`), "token" or "group" (whose size follows from the scale's
-    shape). NaN gives the zero point. `device` is by default where `x` is.
+    `granularity` is "tensor", "channel" (along `axis`), "token" or "group" (whose size follows from the
+    scale's shape). NaN gives the zero point. `device` is by default where `x` is.
     """
     found = find_layout(layout)
     low, high = integer_range(found, quant_min, quant_max)
@@ -111,7 +111,7 @@ def unpack(packed: Packed) -> Tensor:
 
 
 def upload(x: Tensor, storage: str = "width-buffer", device: str = "vulkan") -> DeviceTensor:
-    """Copies floats to a Vulkan device. `storage` is "width", "height" or "channels", then "-buffer" or "-texture"."""
+    """Copies floats to a Vulkan device, as a "{width,height,channels}-{buffer,texture}"."""
     if str(device) == "cpu":
         raise QPassesError("upload copies to a Vulkan device. The CPU kernels take the tensor as it is.")
     return vulkan.upload(find_device(device), readable(x, "x", FLOATS), storage)
@@ -131,16 +131,20 @@ def _traced(value: object) -> bool:
         torch.compiler.is_compiling()
         or not plain
         or torch.overrides.has_torch_function_unary(value)
-        or torch.jit.is_tracing()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     )
 
 
 def _alike(scale: float | Tensor, zero_point: int | Tensor) -> tuple[float, int] | tuple[Tensor, Tensor]:
     """Two numbers or two tensors, as the ops' overloads take them."""
+    if not isinstance(scale, Tensor | float | torch.SymFloat):
+        scale = float(number(scale, "scale"))
+    if not isinstance(zero_point, Tensor | int | torch.SymInt):
+        zero_point = torch.scalar_tensor(number(zero_point, "zero_point"), dtype=torch.float64)
     if isinstance(scale, Tensor):
         if not isinstance(zero_point, Tensor):
             zero_point = torch.full_like(scale, zero_point, dtype=torch.int64)
         return scale, zero_point
     if isinstance(zero_point, Tensor):
         return torch.scalar_tensor(scale, dtype=torch.float64), zero_point
-    return float(scale), zero_point
+    return scale, zero_point

@@ -2,13 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from qpasses.errors import QPassesError
 from qpasses.kernels import _native
 from qpasses.kernels.layouts import Layout, geometry
 from qpasses.kernels.parameters import Affine, per_block, per_tensor
-from qpasses.kernels.tensors import empty
+from qpasses.kernels.tensors import empty, to_dlpack
 
 _AS_THEY_ARE = _native.per_tensor(1.0, 0, -128, 127, 0)
 

@@ -8,12 +8,11 @@ from importlib.resources import files
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from qpasses.errors import QPassesError, suggest
 from qpasses.kernels import _native
 from qpasses.kernels.dispatches import Limits
-from qpasses.kernels.tensors import empty
+from qpasses.kernels.tensors import empty, to_dlpack
 
 _OTHER, _INTEGRATED, _DISCRETE, _VIRTUAL, _SOFTWARE = range(5)  # VkPhysicalDeviceType
 _PREFERENCE = (_DISCRETE, _INTEGRATED, _VIRTUAL, _SOFTWARE, _OTHER)

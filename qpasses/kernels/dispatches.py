@@ -1,4 +1,4 @@
-"""Turns a layout and a float storage into dispatches of the shaders. shaders/tile.glsl explains the scheme."""
+"""Turns a layout and a float storage into dispatches. shaders/tile.glsl explains the scheme."""
 
 import math
 import struct

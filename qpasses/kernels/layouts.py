@@ -51,12 +51,13 @@ class Layout:
             )
         if self.weight_dims and len(shape) != len(self.weight_dims):
             raise QPassesError(
-                f"Layout {self.name!r} takes a weight of shape [{', '.join(self.weight_dims)}], not {list(shape)}."
+                f"Layout {self.name!r} takes a weight of shape [{', '.join(self.weight_dims)}], "
+                f"not {list(shape)}."
             )
         if self.row_multiple > 1 and shape[W] % self.row_multiple != 0:
             raise QPassesError(
-                f"Layout {self.name!r} needs K to be a multiple of {self.row_multiple}, but the weight has shape "
-                f"{list(shape)}. Pad its last dimension."
+                f"Layout {self.name!r} needs K to be a multiple of {self.row_multiple}, but the weight "
+                f"has shape {list(shape)}. Pad its last dimension."
             )
 
 

@@ -28,18 +28,9 @@ def _define(name: str, arguments: str, real: Callable[..., Tensor], fake: Callab
             f"{name}{overload}({arguments.format(affine)}) -> Tensor", tags=torch.Tag.pt2_compliant_tag
         )
         _library.impl(name + overload, real, "CompositeExplicitAutograd")
-        _library.impl(name + overload, _untracked(name, overload), "Autograd")
+        # Rounding has no useful gradient, so results are constants, as they are from the plain calls.
+        _library.impl(name + overload, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"qpasses::{name}{overload}", fake, lib=_library)
-
-
-def _untracked(name: str, overload: str) -> Callable[..., Tensor]:
-    """Rounding has no useful gradient, so results are constants, as they are from the plain calls."""
-
-    def call(*args: Any) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            return getattr(getattr(ops, name), overload[1:] or "default")(*args)  # type: ignore[no-any-return]
-
-    return call
 
 
 def _quantized(

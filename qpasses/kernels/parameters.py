@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from qpasses.errors import QPassesError, suggest
 from qpasses.kernels import _native
 from qpasses.kernels.layouts import Layout
-from qpasses.kernels.tensors import readable
+from qpasses.kernels.tensors import readable, to_dlpack
 
 GRANULARITIES = ("tensor", "channel", "token", "group")
 SCALE_TYPES = {
@@ -50,7 +49,7 @@ def integer_range(layout: Layout, quant_min: int | None, quant_max: int | None) 
 
 def per_tensor(affine: Affine) -> tuple[float, int]:
     """The one scale and zero point."""
-    scale, zero_point = _number(affine.scale, "scale"), _number(affine.zero_point, "zero_point")
+    scale, zero_point = number(affine.scale, "scale"), number(affine.zero_point, "zero_point")
     _check_scale(scale)
     _check_zero_point(zero_point, affine)
     return float(scale), int(zero_point)
@@ -115,8 +114,8 @@ def _block_counts(affine: Affine, shape: Sequence[int]) -> list[int]:
     groups, spare = divmod(affine.scale.numel(), math.prod(rows))
     if spare or (length % groups if groups else length):
         raise QPassesError(
-            f"A scale of shape {list(affine.scale.shape)} does not split the rows of shape {list(shape)} into equal "
-            f"groups. Give it the shape {[*rows, 'groups']}, where groups divides {length}."
+            f"A scale of shape {list(affine.scale.shape)} does not split the rows of shape {list(shape)} "
+            f"into equal groups. Give it the shape {[*rows, 'groups']}, where groups divides {length}."
         )
     return [*rows, groups]
 
@@ -136,7 +135,7 @@ def _in_order_of(source: Tensor, values: Tensor) -> Tensor:
     return torch.empty_permuted(values.shape, order, dtype=values.dtype, device=values.device).copy_(values)
 
 
-def _number(value: object, name: str) -> float:
+def number(value: object, name: str) -> float:
     if type(value) is float or type(value) is int:
         return value
     if isinstance(value, Tensor):

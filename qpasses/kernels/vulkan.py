@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.dlpack import to_dlpack
 
 from qpasses.errors import QPassesError, suggest
 from qpasses.kernels import _native
@@ -17,7 +16,7 @@ from qpasses.kernels.device import Device
 from qpasses.kernels.dispatches import Floats, buffer_order, plan, texture_extent
 from qpasses.kernels.layouts import LAYOUTS, C, H, Layout, W, at_least_4d, geometry
 from qpasses.kernels.parameters import Affine, per_tensor
-from qpasses.kernels.tensors import Packed, empty, packed_bytes
+from qpasses.kernels.tensors import Packed, empty, packed_bytes, to_dlpack
 
 
 class Storage(NamedTuple):
@@ -64,7 +63,7 @@ class DeviceTensor:
 
 
 class DevicePacked(Packed):
-    """Bytes that a shader wrote. They stay on its device until `data` is read, which moves them to the host."""
+    """Bytes that a shader wrote. They stay on its device until reading `data` moves them to the host."""
 
     home: Device | None = None
     memory: _native.Memory | None = None
@@ -82,7 +81,7 @@ class DevicePacked(Packed):
         return self.home.name if self.home else "cpu"
 
     @cached_property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         if self.home and (memory := self.memory):
             fetched = self.home.fetch(memory, (geometry(self.layout, self.shape)[1],), torch.int8)
             vars(self).setdefault("data", fetched)
@@ -175,7 +174,7 @@ def _allocate(device: Device, shape: tuple[int, ...], dtype: torch.dtype, storag
     if texture and len(shape) > 4:
         raise QPassesError(f"A texture holds ranks up to 4, not shape {list(shape)}. Use a buffer.")
     if not texture or 0 in shape:
-        memory = device.native.buffer(math.prod(shape) * dtype.itemsize)
+        memory = device.native.buffer(geometry("plain", shape)[1] * dtype.itemsize)
     elif max(extent := texture_extent(_fold(shape), axis)) <= device.native.max_extent:
         memory = device.native.image(extent, dtype == torch.float16)
     else:
@@ -206,7 +205,7 @@ def _check(affine: Affine, layout: Layout, dtype: torch.dtype) -> tuple[float, i
     scale, zero_point = per_tensor(affine)
     if not 2.0**-120 <= scale <= 2.0**120:
         raise QPassesError(
-            f"scale {scale} is outside 2**-120 to 2**120, so a device that flushes subnormal floats could give "
-            "other values than torch. Pass device='cpu'."
+            f"scale {scale} is outside 2**-120 to 2**120, so a device that flushes subnormal floats "
+            "could give other values than torch. Pass device='cpu'."
         )
     return scale, zero_point

@@ -1,36 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(qpasses LANGUAGES C CXX)
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_C_VISIBILITY_PRESET hidden)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-find_package(Threads REQUIRED)
-
-# The CPU kernels. Only isa.cpp is built for more than the architecture's baseline, and cpu.cpp picks at run time.
-add_library(cpu STATIC cpu.cpp)
-target_include_directories(cpu PUBLIC .)
-target_compile_options(cpu PUBLIC -Wall -Wextra)
-target_link_libraries(cpu PUBLIC Threads::Threads)
-
-function(add_isa name)
-  add_library(${name} OBJECT isa.cpp)
-  target_compile_definitions(${name} PRIVATE QPASSES_ISA=${name})
-  # A fused multiply-add rounds once where torch rounds twice.
-  target_compile_options(${name} PRIVATE -ffp-contract=off -fno-fast-math -Wall -Wextra ${ARGN})
-  target_sources(cpu PRIVATE $<TARGET_OBJECTS:${name}>)
-endfunction()
-
-add_isa(baseline)
-include(CheckCXXSymbolExists)
-check_cxx_symbol_exists(__x86_64__ "" QPASSES_X86)
-if(QPASSES_X86)
-  add_isa(avx2 -mavx2 -mf16c)
-  # GCC 12 warns about its own AVX-512 headers.
-  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-endif()
+include(cpu.cmake)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)

@@ -20,9 +20,10 @@
 namespace qpasses {
 namespace {
 
-constexpr int64_t kSmallestBox = 32 << 10;    // elements that repay the planning of a box
-constexpr int64_t kLargestBox = 256 << 10;    // elements that stay in a second-level cache
-constexpr int64_t kUncachedOutput = 4 << 20;  // elements whose input pushes their output from the cache anyway
+constexpr int64_t kSmallestBox = 32 << 10;  // elements that repay the planning of a box
+constexpr int64_t kLargestBox = 256 << 10;  // elements that stay in a second-level cache
+constexpr int64_t kUncachedOutput = 4
+                                    << 20;  // elements whose input pushes their output from the cache anyway
 constexpr int64_t kElementsPerThread = 1 << 20;  // less is done before a new thread has started
 
 using Index = std::array<int64_t, kMaxRank>;
@@ -32,7 +33,8 @@ int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 int64_t packed_offset(const Axis& axis, int64_t i) { return i / axis.tile * axis.packed_stride; }
 
 int64_t count_elements(const std::vector<Axis>& axes) {
-  return std::transform_reduce(axes.begin(), axes.end(), int64_t{1}, std::multiplies(), std::mem_fn(&Axis::size));
+  return std::transform_reduce(axes.begin(), axes.end(), int64_t{1}, std::multiplies(),
+                               std::mem_fn(&Axis::size));
 }
 
 // A loop nest, the innermost loop first. A loop that only continues the one inside it is merged into it.
@@ -57,8 +59,10 @@ class Nest {
     if (depth_ - done <= inner) return body(at);
     const Loop& loop = loops_[depth_ - done - 1];
     for (int64_t i = 0; i < loop.count; ++i) {
-      run(inner, {0, at.tensor + i * loop.tensor, at.ints + i * loop.ints, at.param + i * loop.param,
-                  at.packed + i * loop.packed}, body, done + 1);
+      run(inner,
+          {0, at.tensor + i * loop.tensor, at.ints + i * loop.ints, at.param + i * loop.param,
+           at.packed + i * loop.packed},
+          body, done + 1);
     }
   }
 
@@ -69,7 +73,8 @@ class Nest {
 
 // The same elements on fewer axes, the one that is densest in the tensor first.
 std::vector<Axis> simplify(std::vector<Axis> axes) {
-  std::ranges::sort(axes, {}, [](const Axis& a) { return a.size > 1 && a.stride > 0 ? a.stride : INT64_MAX - a.size; });
+  std::ranges::sort(axes, {},
+                    [](const Axis& a) { return a.size > 1 && a.stride > 0 ? a.stride : INT64_MAX - a.size; });
   std::vector<Axis> merged;
   merged.reserve(axes.size());
   for (const Axis& axis : axes) {
@@ -77,7 +82,8 @@ std::vector<Axis> simplify(std::vector<Axis> axes) {
     auto whole_tiles = [](const Axis& a) { return a.group == 1 && a.size % a.tile == 0; };
     if (Axis* inner = merged.empty() ? nullptr : &merged.back();
         inner && whole_tiles(*inner) && axis.group == 1 && axis.tile == 1 && !axis.word &&
-        axis.stride == inner->size * inner->stride && axis.param_stride == inner->size * inner->param_stride &&
+        axis.stride == inner->size * inner->stride &&
+        axis.param_stride == inner->size * inner->param_stride &&
         axis.packed_stride == packed_offset(*inner, inner->size)) {
       inner->size *= axis.size;
     } else {
@@ -138,6 +144,7 @@ class Walk {
     span_[block_] = block_ == word_ ? 16 : std::max<int64_t>(4, axes_[block_].tile);
     span_[0] = 16;
     const bool nibbles = axes_[block_].tile == 8;
+    if (nibbles && rank_ > 2) throw std::invalid_argument("Only a matrix is packed in nibbles.");
     if (word_ == 0) {
       weave_ = block_ == 0 ? Weave::kCopy : nibbles ? Weave::kWordNibbles : Weave::kWords;
     } else {
@@ -151,13 +158,15 @@ class Walk {
   void choose_box() {
     for (int d = 0; d < rank_; ++d) box_[d] = std::min(span_[d], axes_[d].size);
     auto grow = [&](int d, int64_t wanted, int64_t volume) {
-      const int64_t others = std::reduce(box_.begin(), box_.begin() + rank_, int64_t{1}, std::multiplies()) / box_[d];
+      const int64_t others =
+          std::reduce(box_.begin(), box_.begin() + rank_, int64_t{1}, std::multiplies()) / box_[d];
       const int64_t most = std::max(box_[d], std::min(wanted, volume / others));
       const int64_t even = ceil_div(axes_[d].size, ceil_div(axes_[d].size, most));
       box_[d] = std::min(axes_[d].size, round_up(even, span_[d]));
     };
     auto grow_packed_runs = [&](int64_t bytes) {
-      for (int d : std::span(packed_order_.data(), rank_)) grow(d, bytes / axes_[d].packed_stride * axes_[d].tile, kLargestBox);
+      for (int d : std::span(packed_order_.data(), rank_))
+        grow(d, bytes / axes_[d].packed_stride * axes_[d].tile, kLargestBox);
     };
     grow_packed_runs(256);
     for (int64_t d = 0, run = 1; d < rank_; run *= axes_[d++].size) grow(d, 4096 / run, kLargestBox);
@@ -210,7 +219,8 @@ class Walk {
       }
       const int element = job_.type == Type::kInt8 ? 1 : job_.type == Type::kFloat32 ? 4 : 2;
       const Loop along = nest[0], across = nest[1];
-      const int64_t pitch = direct_ && along.count == axes_[0].size ? round_up(along.count, axes_[0].tile) : along.count;
+      const int64_t pitch =
+          direct_ && along.count == axes_[0].size ? round_up(along.count, axes_[0].tile) : along.count;
       const bool adjoin = across.tensor == along.count && across.ints == pitch;
       nest.run(2, at, [&](const Loop& here) {
         char* tensor = static_cast<char*>(job_.tensor) + here.tensor * element;
@@ -270,7 +280,9 @@ class Walk {
         tiles.piece_bytes[piece] = size[0];
       }
     }
-    const int64_t columns = weave_ == Weave::kCopy ? 16 : weave_ == Weave::kTranspose ? 1 : std::max<int64_t>(4, axes_[0].tile);
+    const int64_t columns = weave_ == Weave::kCopy        ? 16
+                            : weave_ == Weave::kTranspose ? 1
+                                                          : std::max<int64_t>(4, axes_[0].tile);
     const int64_t padded = round_up(size[block_], axes_[block_].tile);
     tiles.cell_step = packed_offset(axes_[0], columns);
     for (int64_t cell = 0; cell * columns < size[0]; ++cell) {

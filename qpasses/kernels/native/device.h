@@ -60,7 +60,8 @@ struct Pipeline {
 // The part of a buffer that one descriptor shows to a shader.
 using Window = std::pair<VkDeviceSize, VkDeviceSize>;  // offset and size
 
-// A shader finds four windows on `floats` at binding 0, or its image at binding 2, and four on `words` at binding 1.
+// A shader finds four windows on `floats` at binding 0, or its image at binding 2, and four on `words` at
+// binding 1.
 struct Dispatch {
   const Pipeline& pipeline;
   const Memory &floats, &words;
@@ -84,7 +85,8 @@ class Device : public std::enable_shared_from_this<Device> {
   void transfer(const Memory& memory, void* data, VkDeviceSize bytes, bool to_device);
 
   // Specialization constant i is constants[i].
-  std::shared_ptr<Pipeline> pipeline(const std::vector<uint32_t>& spirv, const std::vector<uint32_t>& constants);
+  std::shared_ptr<Pipeline> pipeline(const std::vector<uint32_t>& spirv,
+                                     const std::vector<uint32_t>& constants);
   void run(const Dispatch& dispatch, int times);
 
   VkDevice handle() const { return device_; }

@@ -41,10 +41,10 @@ struct Rows {
 
 // How 16-byte cells of the packed bytes are cut from 16-byte pieces of int8 rows.
 enum class Weave {
-  kCopy,       // a cell is one piece
-  kWords,      // 4 bytes from each of 4 rows, row by row
-  kBytes,      // 4 bytes from each of 4 rows, column by column
-  kTranspose,  // 1 byte from each of 16 rows
+  kCopy,         // a cell is one piece
+  kWords,        // 4 bytes from each of 4 rows, row by row
+  kBytes,        // 4 bytes from each of 4 rows, column by column
+  kTranspose,    // 1 byte from each of 16 rows
   kWordNibbles,  // two cells of kWords, from 8 rows, as the low and high nibbles of one
   kByteNibbles,  // two neighbouring cells of kBytes, likewise
 };

@@ -15,7 +15,8 @@ constexpr VkDeviceSize kIdleBytes = 1 << 30;
 constexpr VkDeviceSize kWorthBorrowing = 64 << 10;  // less is copied faster
 
 constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
-constexpr VkMemoryPropertyFlags kMappable = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+constexpr VkMemoryPropertyFlags kMappable =
+    VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
 constexpr VkMemoryPropertyFlags kCached = kMappable | VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
 constexpr auto kHostPointer = VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT;
 constexpr VkImageSubresourceRange kWholeImage{VK_IMAGE_ASPECT_COLOR_BIT, 0, 1, 0, 1};
@@ -42,11 +43,15 @@ void Device::allocate(Memory& memory, VkMemoryRequirements needs, const void* ne
   const MemoryKind::Use use = memory.kind.use;
   const bool for_host = use == MemoryKind::kStaging || use == MemoryKind::kBorrowed;
   const bool shared = use == MemoryKind::kBuffer && shares_memory_;
-  const std::array<VkMemoryPropertyFlags, 2> preferences = {for_host ? kCached : shared ? kLocal | kCached : kLocal,
+  const std::array<VkMemoryPropertyFlags, 2> preferences = {for_host ? kCached
+                                                            : shared ? kLocal | kCached
+                                                                     : kLocal,
                                                             for_host ? kMappable : kLocal};
   for (const VkMemoryPropertyFlags wanted : preferences) {
     for (uint32_t type = 0; type < memory_types_.memoryTypeCount; ++type) {
-      if (!(needs.memoryTypeBits >> type & 1) || (memory_types_.memoryTypes[type].propertyFlags & wanted) != wanted) continue;
+      if (!(needs.memoryTypeBits >> type & 1) ||
+          (memory_types_.memoryTypes[type].propertyFlags & wanted) != wanted)
+        continue;
       const VkMemoryAllocateInfo info{VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, next, needs.size, type};
       VkDeviceMemory allocated;
       check(vkAllocateMemory(device_, &info, nullptr, &allocated), "allocate memory");
@@ -62,8 +67,8 @@ void Device::allocate(Memory& memory, VkMemoryRequirements needs, const void* ne
 
 std::unique_ptr<Memory> Device::create_buffer(const MemoryKind& kind, void* host) {
   auto memory = std::make_unique<Memory>(device_, kind);
-  const VkExternalMemoryBufferCreateInfo external{.sType = VK_STRUCTURE_TYPE_EXTERNAL_MEMORY_BUFFER_CREATE_INFO,
-                                                  .handleTypes = kHostPointer};
+  const VkExternalMemoryBufferCreateInfo external{
+      .sType = VK_STRUCTURE_TYPE_EXTERNAL_MEMORY_BUFFER_CREATE_INFO, .handleTypes = kHostPointer};
   const VkBufferCreateInfo info{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
                                 .pNext = host ? &external : nullptr,
                                 .size = kind.bytes,
@@ -81,8 +86,8 @@ std::unique_ptr<Memory> Device::create_buffer(const MemoryKind& kind, void* host
     needs.memoryTypeBits &= needs.size <= kind.bytes ? pointer.memoryTypeBits : 0;
     needs.size = kind.bytes;
   }
-  const VkImportMemoryHostPointerInfoEXT imported{VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT, nullptr,
-                                                  kHostPointer, host};
+  const VkImportMemoryHostPointerInfoEXT imported{VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT,
+                                                  nullptr, kHostPointer, host};
   allocate(*memory, needs, host ? &imported : nullptr);
   check(vkBindBufferMemory(device_, memory->buffer, memory->memory, 0), "bind a buffer");
   return memory;
@@ -113,22 +118,24 @@ std::unique_ptr<Memory> Device::create_image(const MemoryKind& kind) {
   check(vkCreateImageView(device_, &view, nullptr, &memory->view), "view a texture");
   // An image stays in the general layout for life, which serves shaders and copies alike.
   submit([&](VkCommandBuffer commands) {
-    const VkImageMemoryBarrier barrier{.sType = VK_STRUCTURE_TYPE_IMAGE_MEMORY_BARRIER,
-                                       .dstAccessMask = VK_ACCESS_MEMORY_READ_BIT | VK_ACCESS_MEMORY_WRITE_BIT,
-                                       .newLayout = VK_IMAGE_LAYOUT_GENERAL,
-                                       .srcQueueFamilyIndex = VK_QUEUE_FAMILY_IGNORED,
-                                       .dstQueueFamilyIndex = VK_QUEUE_FAMILY_IGNORED,
-                                       .image = memory->image,
-                                       .subresourceRange = kWholeImage};
-    vkCmdPipelineBarrier(commands, VK_PIPELINE_STAGE_TOP_OF_PIPE_BIT, VK_PIPELINE_STAGE_ALL_COMMANDS_BIT, 0, 0, nullptr,
-                         0, nullptr, 1, &barrier);
+    const VkImageMemoryBarrier barrier{
+        .sType = VK_STRUCTURE_TYPE_IMAGE_MEMORY_BARRIER,
+        .dstAccessMask = VK_ACCESS_MEMORY_READ_BIT | VK_ACCESS_MEMORY_WRITE_BIT,
+        .newLayout = VK_IMAGE_LAYOUT_GENERAL,
+        .srcQueueFamilyIndex = VK_QUEUE_FAMILY_IGNORED,
+        .dstQueueFamilyIndex = VK_QUEUE_FAMILY_IGNORED,
+        .image = memory->image,
+        .subresourceRange = kWholeImage};
+    vkCmdPipelineBarrier(commands, VK_PIPELINE_STAGE_TOP_OF_PIPE_BIT, VK_PIPELINE_STAGE_ALL_COMMANDS_BIT, 0,
+                         0, nullptr, 0, nullptr, 1, &barrier);
   });
   return memory;
 }
 
 void Device::require_size(VkDeviceSize bytes) const {
   if (bytes <= largest_allocation_) return;
-  throw VulkanError("This needs " + std::to_string(bytes) + " bytes at once, and the Vulkan device allocates at most " +
+  throw VulkanError("This needs " + std::to_string(bytes) +
+                    " bytes at once, and the Vulkan device allocates at most " +
                     std::to_string(largest_allocation_) + ". Split the tensor.");
 }
 
@@ -157,12 +164,14 @@ std::shared_ptr<Memory> Device::acquire(const MemoryKind& kind) {
 
 void Device::release(Memory* memory) {
   std::unique_ptr<Memory> owned(memory);
-  if (!usable_here() || lost_ || owned->kind.use == MemoryKind::kBorrowed || owned->kind.bytes > kIdleBytes) return;
+  if (!usable_here() || lost_ || owned->kind.use == MemoryKind::kBorrowed || owned->kind.bytes > kIdleBytes)
+    return;
   const std::lock_guard lock(idle_mutex_);
   idle_.push_front(std::move(owned));
   VkDeviceSize bytes = 0;
   size_t kept = 0;
-  while (kept < std::min(idle_.size(), kIdleCount) && (bytes += idle_[kept]->kind.bytes) <= kIdleBytes) ++kept;
+  while (kept < std::min(idle_.size(), kIdleCount) && (bytes += idle_[kept]->kind.bytes) <= kIdleBytes)
+    ++kept;
   idle_.resize(kept);
 }
 
@@ -176,18 +185,21 @@ std::shared_ptr<Memory> Device::image(const std::array<uint32_t, 3>& extent, boo
     throw std::invalid_argument("An image does not suit this device.");
   }
   const VkDeviceSize bytes = VkDeviceSize{half ? 8u : 16u} * extent[0] * extent[1] * extent[2];
-  return acquire({MemoryKind::kImage, bytes, extent, half ? VK_FORMAT_R16G16B16A16_SFLOAT : VK_FORMAT_R32G32B32A32_SFLOAT});
+  return acquire({MemoryKind::kImage, bytes, extent,
+                  half ? VK_FORMAT_R16G16B16A16_SFLOAT : VK_FORMAT_R32G32B32A32_SFLOAT});
 }
 
 std::shared_ptr<Memory> Device::borrow(void* data, VkDeviceSize bytes) {
   require_usable();
   // Whole pages are borrowed, and only those that the data touches are known to exist.
-  if (!borrow_alignment_ || borrow_alignment_ > VkDeviceSize(getpagesize()) || bytes < kWorthBorrowing) return nullptr;
+  if (!borrow_alignment_ || borrow_alignment_ > VkDeviceSize(getpagesize()) || bytes < kWorthBorrowing)
+    return nullptr;
   const VkDeviceSize lead = reinterpret_cast<uintptr_t>(data) % borrow_alignment_;
   const VkDeviceSize total = (lead + bytes + borrow_alignment_ - 1) / borrow_alignment_ * borrow_alignment_;
   if (lead % 16 || total > largest_allocation_) return nullptr;
   try {
-    std::unique_ptr<Memory> memory = create_buffer({MemoryKind::kBorrowed, total}, static_cast<char*>(data) - lead);
+    std::unique_ptr<Memory> memory =
+        create_buffer({MemoryKind::kBorrowed, total}, static_cast<char*>(data) - lead);
     memory->offset = lead;
     return {memory.release(), [self = shared_from_this()](Memory* released) { self->release(released); }};
   } catch (const VulkanError&) {

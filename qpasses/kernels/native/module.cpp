@@ -34,7 +34,8 @@ struct Geometry {
   std::vector<Axis> axes;
   size_t bytes;
 
-  Geometry(const std::vector<std::tuple<int64_t, int64_t, int64_t>>& dims, size_t word, int block, size_t nbytes)
+  Geometry(const std::vector<std::tuple<int64_t, int64_t, int64_t>>& dims, size_t word, int block,
+           size_t nbytes)
       : bytes(nbytes) {
     require(dims.size() <= kMaxRank && word < dims.size() && block < int(dims.size()), "Bad geometry.");
     for (auto [size, tile, stride] : dims) axes.push_back({size, tile, stride});
@@ -57,7 +58,8 @@ Type type_of(const Array& array) {
   const nb::dlpack::dtype type = array.dtype();
   if (type == nb::dtype<float>()) return Type::kFloat32;
   if (type == nb::dtype<int8_t>()) return Type::kInt8;
-  require(type.bits == 16 && (Code(type.code) == Code::Float || Code(type.code) == Code::Bfloat), "Bad dtype.");
+  require(type.bits == 16 && (Code(type.code) == Code::Float || Code(type.code) == Code::Bfloat),
+          "Bad dtype.");
   return Code(type.code) == Code::Float ? Type::kFloat16 : Type::kBFloat16;
 }
 
@@ -66,13 +68,15 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kPage = 2 << 20;
   const uintptr_t address = reinterpret_cast<uintptr_t>(data), first = (address + kPage - 1) & -kPage;
-  if (bytes >= 2 * kPage) madvise(reinterpret_cast<void*>(first), (address + bytes - first) & -kPage, MADV_HUGEPAGE);
+  if (bytes >= 2 * kPage)
+    madvise(reinterpret_cast<void*>(first), (address + bytes - first) & -kPage, MADV_HUGEPAGE);
 #endif
 }
 
 template <Direction kDirection>
-void move(const Geometry& geometry, const Array& tensor, const Dense& packed, const Parameters& p, int threads) {
-  Job job{kDirection, geometry.axes, type_of(tensor), tensor.data(), static_cast<int8_t*>(packed.data()),
+void move(const Geometry& geometry, const Array& tensor, const Dense& packed, const Parameters& p,
+          int threads) {
+  Job job{kDirection,   geometry.axes, type_of(tensor), tensor.data(), static_cast<int8_t*>(packed.data()),
           p.arithmetic, p.padding};
   require(packed.nbytes() == geometry.bytes && tensor.ndim() <= job.axes.size(), "Sizes do not match.");
   if (geometry.bytes == 0) return;
@@ -87,7 +91,8 @@ void move(const Geometry& geometry, const Array& tensor, const Dense& packed, co
     require(axis.size == int64_t(tensor.shape(d)), "Shapes do not match.");
     axis.stride = tensor.stride(d);
     if (const int64_t count = blocks ? p.multipliers.shape(d) : 1; count != 1) {
-      require(count == axis.size || (count && axis.size % count == 0 && d + 1 == tensor.ndim()), "Bad groups.");
+      require(count == axis.size || (count && axis.size % count == 0 && d + 1 == tensor.ndim()),
+              "Bad groups.");
       axis.group = axis.size / count;
       axis.param_stride = p.multipliers.stride(d);
     }
@@ -120,9 +125,14 @@ NB_MODULE(_native, m) {
 
   m.def("per_tensor", [](float multiplier, int8_t zero_point, int8_t low, int8_t high, int8_t padding) {
     return Parameters{{Type::kFloat32, nullptr, nullptr, Shift::kAfterRounding, low, high},
-                      padding, multiplier, zero_point, {}, {}};
+                      padding,
+                      multiplier,
+                      zero_point,
+                      {},
+                      {}};
   });
-  m.def("per_block", [](Array multipliers, Array zero_points, int8_t low, int8_t high, Type product, Shift shift) {
+  m.def("per_block", [](Array multipliers, Array zero_points, int8_t low, int8_t high, Type product,
+                        Shift shift) {
     require(multipliers.dtype() == (product == Type::kFloat64 ? nb::dtype<double>() : nb::dtype<float>()) &&
                 zero_points.dtype() == nb::dtype<int8_t>() && multipliers.size() == zero_points.size(),
             "Bad parameters.");

@@ -14,7 +14,8 @@ using enum Type;
 constexpr int kStep = 16;  // the fewest elements that an operation takes; the most is kWidth
 
 template <Type kType>
-using Stored = std::conditional_t<kType == kInt8, int8_t, std::conditional_t<kType == kFloat32, float, uint16_t>>;
+using Stored =
+    std::conditional_t<kType == kInt8, int8_t, std::conditional_t<kType == kFloat32, float, uint16_t>>;
 
 template <Type kType>
 QPASSES_INLINE Floats load_floats(const Stored<kType>* from) {
@@ -45,7 +46,8 @@ struct Params {
   std::conditional_t<kProduct == kFloat64, Doubles, Floats> multiplier;
   Ints zero_point;
 
-  QPASSES_INLINE Params(Scalar m, int8_t z) : multiplier(m - decltype(multiplier){}), zero_point(z + Ints{}) {}
+  QPASSES_INLINE Params(Scalar m, int8_t z)
+      : multiplier(m - decltype(multiplier){}), zero_point(z + Ints{}) {}
   QPASSES_INLINE Params(const Scalar* m, const int8_t* z) : zero_point(widen(z)) {
     std::memcpy(&multiplier, m, sizeof multiplier);
   }
@@ -115,7 +117,8 @@ struct Dequantize {
     QPASSES_UNROLL
     for (int i = 0; i < kCount; i += kLanes) {
       const Param p = params(i);
-      auto product = __builtin_convertvector(widen(q + i) - p.zero_point, decltype(p.multiplier)) * p.multiplier;
+      auto product =
+          __builtin_convertvector(widen(q + i) - p.zero_point, decltype(p.multiplier)) * p.multiplier;
       Floats value = __builtin_convertvector(product, Floats);
       store_floats<kType>(x + i, kProduct == kType ? value : round_to<kProduct>(value));
     }
@@ -138,8 +141,8 @@ struct Copy {
 };
 
 template <int kCount, class Op>
-QPASSES_INLINE void step_ahead(const Op& op, typename Op::Element* x, int8_t* q, const typename Op::Param& param,
-                               int64_t ahead) {
+QPASSES_INLINE void step_ahead(const Op& op, typename Op::Element* x, int8_t* q,
+                               const typename Op::Param& param, int64_t ahead) {
   constexpr int kMost = kCount < kWidth ? kCount : kWidth;
   QPASSES_UNROLL
   for (unsigned line = 0; line < kCount * sizeof *x; line += 64) prefetch(x, ahead + line);
@@ -149,8 +152,9 @@ QPASSES_INLINE void step_ahead(const Op& op, typename Op::Element* x, int8_t* q,
 
 // A dense row with one scale. Its last step overlaps the one before, unless it may run past the end.
 template <class Op>
-QPASSES_INLINE void stream_row(const Op& op, typename Op::Element* x, int8_t* q, const typename Op::Param& param,
-                               int64_t count, bool may_overrun, int64_t ahead) {
+QPASSES_INLINE void stream_row(const Op& op, typename Op::Element* x, int8_t* q,
+                               const typename Op::Param& param, int64_t count, bool may_overrun,
+                               int64_t ahead) {
   int64_t i = 0;
   for (const int64_t least = may_overrun ? 2 * kStep + 1 : 4 * kStep; count - i >= least; i += 4 * kStep) {
     step_ahead<4 * kStep>(op, x + i, q + i, param, ahead);
@@ -213,7 +217,8 @@ void convert_rows(const Rows& rows, const Arithmetic& arithmetic) {
   }
 
   auto* const tensor = reinterpret_cast<Element*>(rows.tensor);
-  auto* const multipliers = static_cast<const typename Op::Param::Scalar*>(arithmetic.multipliers) + rows.param;
+  auto* const multipliers =
+      static_cast<const typename Op::Param::Scalar*>(arithmetic.multipliers) + rows.param;
   auto* const zero_points = arithmetic.zero_points + rows.param;
   auto* const ints = rows.ints;
   ahead *= sizeof(Element);
@@ -234,7 +239,7 @@ void convert_rows(const Rows& rows, const Arithmetic& arithmetic) {
   } else if (dense && along.count <= 4 * kStep) {
     single_steps(std::integral_constant<int, 4 * kStep>());
   }
-  for (; row< across.count; ++row) {
+  for (; row < across.count; ++row) {
     Element* x = tensor + row * across.tensor;
     int8_t* q = ints + row * across.ints;
     const auto* m = multipliers + row * across.param;
@@ -273,7 +278,8 @@ RowKernel row_kernel(Direction direction, Type type, const Arithmetic& a) {
   if (type == kBFloat16) return row_kernel<kBFloat16>(direction, a);
   if (type == kFloat32) return row_kernel<kFloat32>(direction, a);
   if (type != kInt8) return nullptr;
-  return direction == Direction::kPack ? convert_rows<Copy<Direction::kPack>> : convert_rows<Copy<Direction::kUnpack>>;
+  return direction == Direction::kPack ? convert_rows<Copy<Direction::kPack>>
+                                       : convert_rows<Copy<Direction::kUnpack>>;
 }
 
 }  // namespace

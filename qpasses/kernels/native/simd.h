@@ -82,7 +82,8 @@ QPASSES_INLINE Bytes load_first(const int8_t* from, int count) {
 #if defined(__AVX512BW__)
   return Bytes(_mm_maskz_loadu_epi8((1u << count) - 1, from));
 #else
-  if (count == 12) return Bytes(Words{load<uint32_t>(from), load<uint32_t>(from + 4), load<uint32_t>(from + 8)});
+  if (count == 12)
+    return Bytes(Words{load<uint32_t>(from), load<uint32_t>(from + 4), load<uint32_t>(from + 8)});
   if (count == 8) return Bytes(Words{load<uint32_t>(from), load<uint32_t>(from + 4)});
   if (count == 4) return Bytes(Words{load<uint32_t>(from)});
   int8_t bytes[16] = {};
@@ -111,7 +112,8 @@ QPASSES_INLINE Vector<int8_t, kSize> load_parts(const int8_t* from, [[maybe_unus
   if constexpr (kSize > 16) {
     const __m256i low = _mm256_set_m128i(part(1), part(0));
 #if defined(__AVX512F__)
-    return Vector<int8_t, 64>(_mm512_inserti32x4(_mm512_inserti32x4(_mm512_castsi256_si512(low), part(2), 2), part(3), 3));
+    return Vector<int8_t, 64>(
+        _mm512_inserti32x4(_mm512_inserti32x4(_mm512_castsi256_si512(low), part(2), 2), part(3), 3));
 #else
     return Vector<int8_t, 32>(low);
 #endif
@@ -122,7 +124,8 @@ QPASSES_INLINE Vector<int8_t, kSize> load_parts(const int8_t* from, [[maybe_unus
 template <int kPart = 0, class V>
 QPASSES_INLINE void store_parts(int8_t* to, int64_t step, V value, int count) {
   const auto pairs = Vector<uint64_t, sizeof(V) / 8>(value);
-  store_first(to + kPart * step, Bytes(__builtin_shufflevector(pairs, pairs, 2 * kPart, 2 * kPart + 1)), count);
+  store_first(to + kPart * step, Bytes(__builtin_shufflevector(pairs, pairs, 2 * kPart, 2 * kPart + 1)),
+              count);
   if constexpr (kPart + 1 < sizeof(V) / 16) store_parts<kPart + 1>(to, step, value, count);
 }
 
@@ -175,7 +178,8 @@ QPASSES_INLINE Vector<int8_t, kCount> narrow(const Ints* v, int16_t offset, int8
     return _mm512_adds_epi16(shorts, _mm512_set1_epi16(offset));
   };
   const Ints words = Ints(_mm512_packs_epi16(pair(0), pair(kCount == 64 ? 2 : 0)));
-  const Ints ordered = __builtin_shufflevector(words, words, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const Ints ordered =
+      __builtin_shufflevector(words, words, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   return clamp(load<Result>(&ordered), low, high);
 #elif defined(__AVX2__)
   auto pair = [&](int i) {
@@ -186,7 +190,8 @@ QPASSES_INLINE Vector<int8_t, kCount> narrow(const Ints* v, int16_t offset, int8
   return clamp(load<Result>(&ordered), low, high);
 #elif defined(__x86_64__)
   auto pair = [&](int i) {
-    const __m128i shorts = _mm_adds_epi16(_mm_packs_epi32(__m128i(v[i]), __m128i(v[i + 1])), _mm_set1_epi16(offset));
+    const __m128i shorts =
+        _mm_adds_epi16(_mm_packs_epi32(__m128i(v[i]), __m128i(v[i + 1])), _mm_set1_epi16(offset));
     return __m128i(clamp(Vector<int16_t, 8>(shorts), low, high));
   };
   return Result(_mm_packs_epi16(pair(0), pair(2)));

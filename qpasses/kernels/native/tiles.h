@@ -41,14 +41,18 @@ QPASSES_INLINE void rotate(V* v) {
 template <Weave kWeave, Direction kDirection, bool kWhole, int kSize>
 struct Gang {
   static constexpr bool kNibbles = kWeave == kWordNibbles || kWeave == kByteNibbles;
-  static constexpr int kPieces = kWeave == kCopy ? 1 : kWeave == kTranspose ? 16 : kWeave == kWordNibbles ? 8 : 4;
+  static constexpr int kPieces = kWeave == kCopy          ? 1
+                                 : kWeave == kTranspose   ? 16
+                                 : kWeave == kWordNibbles ? 8
+                                                          : 4;
   static constexpr int kCells = kNibbles ? kPieces / 2 : kPieces;
   using V = Vector<int8_t, kSize>;
   using Unsigned = Vector<uint32_t, kSize / 4>;
 
   QPASSES_INLINE static void weave(V* v) {
     if constexpr (kWeave == kWords || kWeave == kWordNibbles) rotate<uint32_t, 4, 2>(v);
-    if constexpr (kWeave == kBytes || kWeave == kByteNibbles) rotate<int8_t, 4, kDirection == Direction::kPack ? 2 : 4>(v);
+    if constexpr (kWeave == kBytes || kWeave == kByteNibbles)
+      rotate<int8_t, 4, kDirection == Direction::kPack ? 2 : 4>(v);
     if constexpr (kWeave == kTranspose) rotate<int8_t, 16, 4>(v);
   }
 
@@ -56,7 +60,8 @@ struct Gang {
     V v[kPieces];
     QPASSES_UNROLL
     for (int i = 0; i < kPieces; ++i) {
-      v[i] = load_parts<kSize>(ints + t.piece_offset[i], t.loops[0].ints);  // the scratch has 16 bytes to spare
+      v[i] =
+          load_parts<kSize>(ints + t.piece_offset[i], t.loops[0].ints);  // the scratch has 16 bytes to spare
       if (!kWhole) v[i] ^= (v[i] ^ t.padding) & outside[i];
     }
     auto join = [](V low, V high) { return V(Unsigned(low + 8) | Unsigned(high + 8) << 4); };
@@ -89,7 +94,9 @@ struct Gang {
         v[i] = load<V>(cell);
       }
     }
-    auto split = [](V both, V& low, V& high) { low = (both & 15) - 8, high = (V(Unsigned(both) >> 4) & 15) - 8; };
+    auto split = [](V both, V& low, V& high) {
+      low = (both & 15) - 8, high = (V(Unsigned(both) >> 4) & 15) - 8;
+    };
     if constexpr (kWeave == kByteNibbles) split(v[1], v[2], v[3]), split(v[0], v[0], v[1]);
     weave(v);
     if constexpr (kWeave == kWordNibbles) {
@@ -114,7 +121,8 @@ struct Gang {
         int8_t* ints = t.ints + k * outer.ints + j * middle.ints;
         int8_t* packed = t.packed + k * outer.packed + j * middle.packed;
         for (int64_t i = first; i < last; i += kSize / 16) {
-          if (kDirection == Direction::kPack) pack(t, outside, ints + i * inner.ints, packed + i * inner.packed);
+          if (kDirection == Direction::kPack)
+            pack(t, outside, ints + i * inner.ints, packed + i * inner.packed);
           if (kDirection == Direction::kUnpack) unpack(t, ints + i * inner.ints, packed + i * inner.packed);
         }
       }
@@ -140,8 +148,9 @@ void move_tiles(const Tiles& tiles) {
 
 template <Direction kDirection>
 constexpr TileKernel kTileKernels[] = {
-    move_tiles<kCopy, kDirection>,      move_tiles<kWords, kDirection>,       move_tiles<kBytes, kDirection>,
-    move_tiles<kTranspose, kDirection>, move_tiles<kWordNibbles, kDirection>, move_tiles<kByteNibbles, kDirection>};
+    move_tiles<kCopy, kDirection>,        move_tiles<kWords, kDirection>,
+    move_tiles<kBytes, kDirection>,       move_tiles<kTranspose, kDirection>,
+    move_tiles<kWordNibbles, kDirection>, move_tiles<kByteNibbles, kDirection>};
 
 TileKernel tile_kernel(Direction direction, Weave weave) {
   using enum Direction;

@@ -30,7 +30,9 @@ void bind_vulkan(nb::module_& m) {
     }
     return devices;
   });
-  m.def("open_device", [](size_t index, bool share_memory) { return Device::open(physical_devices().at(index), share_memory); });
+  m.def("open_device", [](size_t index, bool share_memory) {
+    return Device::open(physical_devices().at(index), share_memory);
+  });
 
   nb::class_<Memory>(m, "Memory").def_ro("offset", &Memory::offset);
   nb::class_<Pipeline>(m, "Pipeline");
@@ -39,11 +41,24 @@ void bind_vulkan(nb::module_& m) {
       .def_prop_ro("max_extent", [](const Device& d) { return d.limits().maxImageDimension3D; })
       .def_prop_ro("max_groups", [](const Device& d) { return d.limits().maxComputeWorkGroupCount[0]; })
       .def_prop_ro("max_window", [](const Device& d) { return d.limits().maxStorageBufferRange; })
-      .def("buffer", [](Device& d, size_t bytes) { return d.buffer(bytes); }, without_gil)
+      .def(
+          "buffer", [](Device& d, size_t bytes) { return d.buffer(bytes); }, without_gil)
       .def("image", &Device::image, without_gil)
-      .def("borrow", [](Device& d, const Dense& tensor) { return d.borrow(tensor.data(), tensor.nbytes()); }, without_gil)
-      .def("write", [](Device& d, const Memory& to, const Dense& tensor) { d.transfer(to, tensor.data(), tensor.nbytes(), true); }, without_gil)
-      .def("read", [](Device& d, const Memory& from, const Dense& tensor) { d.transfer(from, tensor.data(), tensor.nbytes(), false); }, without_gil)
+      .def(
+          "borrow", [](Device& d, const Dense& tensor) { return d.borrow(tensor.data(), tensor.nbytes()); },
+          without_gil)
+      .def(
+          "write",
+          [](Device& d, const Memory& to, const Dense& tensor) {
+            d.transfer(to, tensor.data(), tensor.nbytes(), true);
+          },
+          without_gil)
+      .def(
+          "read",
+          [](Device& d, const Memory& from, const Dense& tensor) {
+            d.transfer(from, tensor.data(), tensor.nbytes(), false);
+          },
+          without_gil)
       .def("pipeline",
            [](Device& d, const nb::bytes& spirv, const std::vector<uint32_t>& constants) {
              std::vector<uint32_t> words(spirv.size() / 4);
@@ -52,8 +67,10 @@ void bind_vulkan(nb::module_& m) {
              return d.pipeline(words, constants);
            })
       .def("run", [](Device& d, const Pipeline& pipeline, const Memory& floats, const Windows& float_windows,
-                     const Memory& words, const Windows& word_windows, const nb::bytes& push, uint32_t groups, int times) {
-        const Dispatch dispatch{pipeline, floats, words, float_windows, word_windows, {push.c_str(), push.size()}, groups};
+                     const Memory& words, const Windows& word_windows, const nb::bytes& push, uint32_t groups,
+                     int times) {
+        const Dispatch dispatch{
+            pipeline, floats, words, float_windows, word_windows, {push.c_str(), push.size()}, groups};
         nb::gil_scoped_release release;
         d.run(dispatch, times);
       });

@@ -1,14 +1,17 @@
 """The vendors' own quantizers, set up from a table's schemes."""
 
+import operator
 import os
 import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.torch_version import TorchVersion
 from torchao.quantization.pt2e.quantizer import ComposableQuantizer, Quantizer, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
@@ -31,9 +34,8 @@ def vendor_quantizer(schemes: Schemes, scheme_of: SchemeOf) -> Quantizer:
     try:
         return builders.pop()(schemes, scheme_of)
     except ImportError as error:
-        needed = {_arm: "'qpasses[ethos-u]'", _qnn: "py-cpuinfo"}.get(
-            _builder(vendor), "--upgrade executorch"
-        )
+        extras = {"qnn": "py-cpuinfo"} | ({vendor: "'qpasses[ethos-u]'"} if _builder(vendor) is _arm else {})
+        needed = extras.get(vendor, "--upgrade executorch")
         raise QPassesError(
             f"The {vendor!r} quantizer cannot be imported ({error}). Run `pip install {needed}`."
         ) from error
@@ -79,6 +81,14 @@ def _arm(schemes: Schemes, scheme_of: SchemeOf) -> Quantizer:
         def find_nodes(self, model: GraphModule) -> Any:
             return (n for n in model.graph.nodes if n.op == "call_function" and scheme_of(n) == self.name)
 
+    class Arm(arm.TOSAQuantizer):  # type: ignore[misc]
+        def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+            transformed: GraphModule = super().transform_for_annotation(model)
+            if TorchVersion(version("executorch")) < "1.6":
+                wide = [name for name, s in schemes.items() if s.activation and s.activation.bits == 16]
+                _separate_convolutions(transformed, lambda node: scheme_of(node) in wide)
+            return transformed
+
     makers = {
         "int8/int8": arm.get_symmetric_quantization_config,
         "int8/int4": partial(arm.get_symmetric_a8w4_quantization_config, is_qat=False),
@@ -86,14 +96,32 @@ def _arm(schemes: Schemes, scheme_of: SchemeOf) -> Quantizer:
     }
     configs = {name: _pick(makers, s)(is_per_channel=_per_channel(s)) for name, s in schemes.items()}
     default, target = next((name, scheme.quantizer) for name, scheme in schemes.items())
-    if target == "tosa":
-        quantizer = arm.TOSAQuantizer(TosaCompileSpec("TOSA-1.0+INT+int16+int4"))
-    else:
-        quantizer = arm.EthosUQuantizer(EthosUCompileSpec(target))
+    quantizer = Arm(
+        TosaCompileSpec("TOSA-1.0+INT+int16+int4") if target == "tosa" else EthosUCompileSpec(target)
+    )
     quantizer.set_global(configs.pop(default))
     for name, config in (configs | {FLOAT: None}).items():
         quantizer.quantizer.set_node_finder(config, Finder(name))
     return quantizer
+
+
+def _separate_convolutions(module: GraphModule, wanted: Callable[[Node], bool]) -> None:
+    """Puts a clamp that does nothing between a 16-bit convolution and arithmetic on its result.
+
+    Before ExecuTorch 1.6, Arm's lowering hands such arithmetic the accumulator without scaling it.
+    """
+    ops = "abs add eq ge gt le lt maximum minimum mul sub sum alias clone permute to"
+    readers = {f"aten.{op}" for op in ops.split()}
+
+    def calls(node: Node, names: set[str]) -> bool:
+        return node.op == "call_function" and not names.isdisjoint(lookup_names(node.target))
+
+    program = Program(module)
+    for node in list(module.graph.nodes):
+        if calls(node, {"aten.convolution"}) and wanted(node) and any(calls(u, readers) for u in node.users):
+            clamp = Builder(program, node.next).call(torch.ops.aten.clamp.default, node, -1e9, 1e9)
+            node.replace_all_uses_with(clamp, partial(operator.is_not, clamp))
+            clamp.meta = {key: value for key, value in node.meta.items() if key != "custom"}
 
 
 def _qnn(schemes: Schemes, scheme_of: SchemeOf) -> Quantizer:
@@ -176,7 +204,11 @@ def _xnnpack(scheme: Scheme) -> Any:
     )
     quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
     # Batch norms are folded by now, and tracing their patterns takes seconds.
-    quantizer.SUPPORTED_PATTERNS = [pattern for pattern in quantizer.SUPPORTED_PATTERNS if not pattern.is_qat]
+    patterns = [pattern for pattern in quantizer.SUPPORTED_PATTERNS if not pattern.is_qat]
+    # A dynamic convolution cannot be 4-bit, and in a residual block the runtime computes it wrongly.
+    quantizer.SUPPORTED_PATTERNS = [
+        pattern for pattern in patterns if scheme.static or pattern.name == "linear"
+    ]
     return quantizer
 
 

@@ -21,6 +21,7 @@ from qpasses.errors import QPassesError
 from qpasses.ir import Program, bind
 
 aten = torch.ops.aten
+_FX_CONFIG: Any = torch.fx.experimental._config
 
 
 def export(model: Any, sample: Sequence[Batch], dynamic_shapes: Any) -> ExportedProgram:
@@ -38,7 +39,7 @@ def export(model: Any, sample: Sequence[Batch], dynamic_shapes: Any) -> Exported
         for leaf in pytree.tree_leaves(sample[index])
     )
     try:
-        with evaluating(model), torch.fx.experimental._config.patch(backed_size_oblivious=oblivious):
+        with evaluating(model), _FX_CONFIG.patch(backed_size_oblivious=oblivious):
             return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise QPassesError(

@@ -148,8 +148,21 @@ def _cone(scores: Node) -> set[Node]:
         builds = is_a(node, *_BUILDS_MASKS)
         if node not in cone and is_float(node) and (builds or node.op != "call_function"):
             cone.add(node)
-            pending += node.all_input_nodes[: 1 if is_a(node, "aten.div") else None]
+            sources = node.all_input_nodes
+            pending += [n for n in sources if n.op != "get_attr"] if _is_temperature(node) else sources
     return cone
+
+
+def _is_temperature(node: Node) -> bool:
+    """A product that makes a mask is then added to the scores. Any other scales them."""
+    if not is_a(node, "aten.mul"):
+        return is_a(node, "aten.div")
+    users = list(node.users)
+    while users and is_a(users[0], *MOVES):
+        users = list(users[0].users)
+    return not any(is_a(user, "aten.add", "aten.sub") for user in users) or any(
+        is_a(u, "aten.amax") for u in users
+    )
 
 
 def _tame(node: Node) -> None:
@@ -160,7 +173,7 @@ def _tame(node: Node) -> None:
 
     if node.op == "get_attr":
         store(node, tame(stored(node)))
-    elif node.op == "call_function" and is_a(node, "aten.add", "aten.sub", "aten.mul", *_FILLS):
+    elif is_a(node, "aten.add", "aten.sub", "aten.mul", *_FILLS) and not _is_temperature(node):
         scalars = (int, float)
         node.args = tuple(
             math.copysign(MASK, a) if isinstance(a, scalars) and not -1e4 < a < 1e6 else a for a in node.args

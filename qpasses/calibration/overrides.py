@@ -55,7 +55,7 @@ def choose_schemes(
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
     chosen = dict.fromkeys(calls, default)
     for key, value in (overrides or {}).items():
-        floating = value is None or value is float or (isinstance(value, str) and fold(value) == FLOAT)
+        floating = value is None or (isinstance(value, str) and fold(value) == FLOAT)
         name = FLOAT if floating else scheme_name(table, value)
         matches, near = _selector(key, calls, model)
         if not (selected := list(filter(matches, calls))):

@@ -94,7 +94,7 @@ class Refined(Quantizer):  # type: ignore[misc]
         for site, observer in observers.items():
             if observer is not None:
                 sites.setdefault(observer, []).append(site)
-        weights = {
+        weights: dict[Site, Layer] = {
             (layer.weight, layer.node): layer for layer in layers(model) if layer.weight.op == "get_attr"
         }
         program, exchanged = Program(model), {}

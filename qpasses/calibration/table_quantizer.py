@@ -49,6 +49,8 @@ class TableQuantizer(Quantizer):  # type: ignore[misc]
             elif (scheme := self._scheme(node)) is None:
                 continue
             elif (layer := as_layer(node)) and layer.weight.op == "get_attr":
+                if scheme.activation and scheme.activation.dynamic and not layer.is_linear:
+                    continue
                 # Backends that read explicit Q/DQ want a float bias, and derive its scale themselves.
                 self._finish(node, _layer_inputs(layer, scheme, not self.table.explicit_qdq), scheme)
             elif scheme.static:

@@ -42,9 +42,8 @@ class InputMean(Probe):
         noise = (self.totals["squares"] / count - power) / (count - 1)
         if not power > 2 * noise:
             return None
-        return (
-            (mean * (1 - noise / power)).reshape(1, -1, *[1] * len(self.extent)).expand(1, -1, *self.extent)
-        )
+        mean *= 1 - noise / power
+        return mean.reshape(1, -1, *[1] * len(self.extent)).expand(1, -1, *self.extent)
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,12 @@ class First(nn.Module):
         return self.model(*inputs, **self.options)[0]
 
 
+def resnet50():
+    from transformers import AutoModelForImageClassification
+
+    return First(AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"))
+
+
 class ConvNet(nn.Module):
     def __init__(self):
         super().__init__()

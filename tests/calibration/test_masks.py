@@ -66,3 +66,9 @@ def test_scores_that_are_also_an_output_keep_their_range():
     model, x = Fn(lambda m, x: (scores := x * 20, scores.softmax(-1))), torch.randn(64, 8)
     scores, _ = qp.quantize(model, [x], "generic", scheme="a16w8")(x)
     torch.testing.assert_close(scores, x * 20, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("table", ["generic", "tosa"])
+def test_a_large_temperature_is_no_mask(table):
+    model, batches = Fn(lambda m, x: (x * -2e4).softmax(-1)), [x / 2e4 for x in noise(4, 64, 8)]
+    assert accuracy(model, qp.quantize(model, batches, table, scheme="a16w8"), batches) > 35

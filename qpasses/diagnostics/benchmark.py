@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from torch.nn import Module
+
 from qpasses.diagnostics.blocks import Block, Cell, Column, Listing, count
 from qpasses.diagnostics.hosting import Meter, apply, fresh_copy, require_passes
-from qpasses.diagnostics.meters import peak_bytes, seconds
+from qpasses.diagnostics.costs import peak_bytes, seconds
 from qpasses.diagnostics.report import Report
 from qpasses.errors import QPassesError
 from qpasses.ir import Program, ProgramLike
@@ -129,7 +131,7 @@ def benchmark(
     require_passes(rivals)
     if not isinstance(runs, int) or runs < 1:
         raise QPassesError(f"`runs` is {runs!r}. Give a whole number, 1 or more.")
-    several = isinstance(program, Iterable) and not isinstance(program, ProgramLike | str)
+    several = isinstance(program, Iterable) and not isinstance(program, Module | str)
     programs = sorted(program if several else [program], key=_count)  # type: ignore[arg-type, list-item]
     if not programs:
         raise QPassesError("There is no program to run the passes on. Give at least one.")

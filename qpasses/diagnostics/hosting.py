@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import reprlib
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -78,9 +79,10 @@ def require_passes(passes: Any) -> None:
     for member in members or ():
         require_passes(member)
     if members is None and not (_is_pass(passes) and (isinstance(passes, type) or _takes_one(passes))):
+        name = name_of(passes) if callable(passes) else reprlib.repr(passes)
         raise NotAPassError(
-            f"{name_of(passes)} is not a pass. Give a pass, its class, a list of them, or a function of one "
-            "argument that edits a GraphModule or makes a pass from an ExportedProgram."
+            f"{name} is not a pass. Give a pass, its class, a list of them, or a function of one argument "
+            "that edits a GraphModule or makes a pass from an ExportedProgram."
         )
 
 
@@ -168,7 +170,7 @@ def _adopt(program: ProgramLike, result: Any, pass_: Any) -> tuple[ProgramLike, 
     new = getattr(result, "graph_module", None) if new is None else new
     if new is None and not isinstance(result, bool | None):
         raise NotAPassError(
-            f"{name_of(pass_)} returned a {type(result).__name__}. "
+            f"{name_of(pass_)} returned a value of type {type(result).__name__}. "
             "A pass returns a PassResult, a GraphModule, an ExportedProgram, a bool or None."
         )
     if isinstance(new, ExportedProgram) or not isinstance(program, ExportedProgram):

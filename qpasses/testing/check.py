@@ -78,7 +78,7 @@ def check_pass(
     skip: Laws = (),
     tolerance: float | None = None,
     refusals: type[Exception] | tuple[type[Exception], ...] = (QPassesError, NotImplementedError),
-    examples: int = 200,
+    examples: int = 300,
     seed: int | None = 0,
 ) -> Summary:
     """Raises an AssertionError, with the smallest program found, if the pass breaks a law.
@@ -133,10 +133,19 @@ class _Search:
             max_examples=examples, database=None, deadline=None, phases=phases, derandomize=False
         )
         # A pass that keeps state between calls is flaky, but its first failure stands.
-        with suppress(hypothesis.errors.NoSuchExample, hypothesis.errors.Flaky, _OutOfTime):
+        with suppress(
+            hypothesis.errors.NoSuchExample,
+            hypothesis.errors.Unsatisfiable,
+            hypothesis.errors.Flaky,
+            _OutOfTime,
+        ):
             hypothesis.find(programs, self._fails, settings=settings, random=Random(seed))
         if self.misuse:
             raise self.misuse
+        if not self.counts:
+            raise QPassesError(
+                "No program could be generated. Loosen `programs`, or list more ops in the table."
+            )
 
     def prune(self, keep_quantized: bool) -> None:
         self.deadline = time.monotonic() + _PRUNING_SECONDS

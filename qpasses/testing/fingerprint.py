@@ -3,11 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.fx import Node
+from torch.nn import Module
 
 from qpasses.ir import Program, ProgramLike
 from qpasses.testing.running import bits, describe
@@ -15,7 +17,7 @@ from qpasses.testing.running import bits, describe
 # What tracing adds and renews by itself.
 _BOOKKEEPING = frozenset(
     {"debug_handle", "from_node", "nn_module_stack", "original_aten", "seq_nr", "source_fn_stack"}
-    | {"stack_trace", "tensor_meta", "torch_fn", "unbacked_bindings"}
+    | {"stack_trace", "tensor_meta", "torch_fn", "unbacked_bindings", "eager_input_vals"}
 )
 
 
@@ -39,13 +41,16 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(target: ProgramLike) -> Fingerprint:
     program = Program(target)
-    positions = {node: position for position, node in enumerate(program.nodes())}
+    # Retracing renames, repeats and moves attributes, so each counts as a part of the nodes that read it.
+    positions = {node: i for i, node in enumerate(n for n in program.nodes() if n.op != "get_attr")}
 
     def freeze(value: Any) -> Any:
+        if isinstance(value, Module):
+            return type(value).__name__  # A body's nodes are among the program's.
         if isinstance(value, str | int | float | None) or callable(value):
             return value
         if isinstance(value, Node):
-            return "node", positions.get(value)
+            return state(value) if value.op == "get_attr" else ("node", positions.get(value))
         if isinstance(value, Tensor):
             return describe(value), None if isinstance(value, FakeTensor) else bits(value)
         if isinstance(value, list | tuple):
@@ -59,11 +64,13 @@ def fingerprint(target: ProgramLike) -> Fingerprint:
     def state(node: Node) -> Any:
         ignored = _BOOKKEEPING | {"val"} if node.op in ("output", "get_attr") else _BOOKKEEPING
         meta = {key: value for key, value in node.meta.items() if key not in ignored}
-        return freeze((node.op, node.op != "placeholder" and node.target, node.args, node.kwargs, meta))
+        target = None if node.op == "placeholder" else node.target
+        if node.op == "get_attr":
+            target = attrgetter(str(target))(program.modules[node.graph])
+        return freeze((node.op, target, node.args, node.kwargs, meta))
 
-    return Fingerprint(
-        [node.name for node in positions], [state(node) for node in positions], freeze(tensors_of(target))
-    )
+    lifted = freeze(tensors_of(target)) if program.exported else {}
+    return Fingerprint([node.name for node in positions], [state(node) for node in positions], lifted)
 
 
 def tensors_of(target: ProgramLike) -> dict[str, Tensor]:

@@ -47,6 +47,10 @@ def valid(trial: Trial) -> None:
             graph.lint()
         if program.exported:
             program.exported.validate()
+        taken, given = len(program.user_inputs()), len(trial.inputs)
+        require(
+            taken == given, f"It takes {taken} inputs in place of {given}, as its host reads the signature."
+        )
         if trial.subject.ours:  # Other passes may leave this to their host.
             code = program.graph.python_code("self").src
             require(program.module.code == code, "The module was not recompiled after its graph changed.")
@@ -174,7 +178,7 @@ def _may_wrap(program: Program, node: Node) -> bool:
 
 
 def modified(trial: Trial) -> None:
-    """`modified` is true if the program changed, and false if the pass gave the same module back unchanged."""
+    """`modified` is true if the program changed, and false if the same module came back unchanged."""
     for step in trial.steps:
         if step.modified is not None and not step.modified:
             require(not step.change, f"{step.name} said modified=False, but {step.change}.")

@@ -74,7 +74,7 @@ def _replay(outline: Outline, substitutes: Mapping[Value, Value | None]) -> Exam
     for value in filter(_writes, outline.values):
         if needed & set(_needed([value], substitutes)):
             needed.update(_needed([value], substitutes))
-    sketch, new = Sketch(outline.form), dict[Value, Value]()
+    sketch, new = Sketch(outline.form, outline.custom), dict[Value, Value]()
     for value in filter(needed.__contains__, outline.values):
         if value not in substitutes:
             args, kwargs = map_aggregate(

@@ -96,6 +96,9 @@ class Backend(Machine):
     def write(self, node: Node, value: Any) -> Any:
         raise NotImplementedError
 
+    def keywords(self, node: Node) -> Mapping[str, Any]:
+        return node.kwargs
+
     def run_node(self, node: Node) -> Any:
         if node.op not in ("call_function", "output"):
             return self.write(node, super().run_node(node))
@@ -109,7 +112,7 @@ class Backend(Machine):
             if node.op == "output":
                 return args[0]
             names = list(defaults(node.target)) if node.kwargs else []
-            kwargs = {name: read(names.index(name), value) for name, value in node.kwargs.items()}
+            kwargs = {name: read(names.index(name), value) for name, value in self.keywords(node).items()}
             return self.write(node, self.call_function(node.target, tuple(args), kwargs))
         except AssertionError as error:
             raise AssertionError(f"Node {node.name!r}: {error}") from None
@@ -143,6 +146,12 @@ class Arm(Backend):
         if args is None or moves_integers or node.target in READS_SHAPE:
             return value
         return _from_quant_args(args, value).dequantize(value, self.float_dtype)
+
+    def keywords(self, node: Node) -> Mapping[str, Any]:
+        # The stock pass sets a sum's `dtype` to that of its integers.
+        return {
+            k: v for k, v in node.kwargs.items() if not (k == "dtype" and node.meta.get("output_qparams"))
+        }
 
     def write(self, node: Node, value: Any) -> Any:
         args = next(iter(node.meta.get("output_qparams", {}).values()), None)

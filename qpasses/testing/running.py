@@ -86,11 +86,14 @@ class NoisyMachine(Machine):
             return value
         info = torch.finfo(value.dtype)
         size = max(self.tolerance, 4 * info.eps) * max(float(value.abs().max()), info.tiny)
-        return value + torch.empty_like(value).uniform_(-1, 1, generator=self.random) * size
+        shaken = value + size * (2 * torch.rand(value.shape, generator=self.random) - 1)
+        # A later view depends on the strides, even those of dimensions of size 1.
+        strides = shaken.stride() if 0 in value.stride() else value.stride()
+        return value.new_empty_strided(value.shape, strides).copy_(shaken)
 
 
 def difference(actual: Results, expected: Results, rerun: Callable[[], Results] | None = None) -> str | None:
-    """How two runs differ, if they do. `rerun` gives noisy results, whose spread is then allowed twice over."""
+    """How two runs differ, if they do. `rerun` gives noisy results, and twice their spread is allowed."""
     if actual.keys() != expected.keys():
         return f"It gives or writes {', '.join(actual)}, in place of {', '.join(expected)}."
     errors = {}

@@ -19,12 +19,14 @@ aten, qd = torch.ops.aten, torch.ops.quantized_decomposed
 _SHORT = {"aten": "aten", "quantized_decomposed": "qd"}
 
 
-def write(form: str, values: Sequence[Any], outputs: Sequence[Any], writes: Mapping[Any, Any]) -> str:
+def write(
+    form: str, custom: Any, values: Sequence[Any], outputs: Sequence[Any], writes: Mapping[Any, Any]
+) -> str:
     lines = [f"{value} = sketch.{value.method}({_arguments(value.args, value.kwargs)})" for value in values]
     ending = _arguments(outputs, {"writes": writes} if writes else {})
     return "\n".join(
         [
-            _HEADER + f"sketch = Sketch({form!r})",
+            _HEADER + f"sketch = Sketch({_arguments([form], {'custom': custom} if custom else {})})",
             *lines,
             f"example = sketch.finish({ending})",
             "program, inputs = example.program, example.inputs\n",

@@ -62,6 +62,7 @@ class Outline:
     """A finished sketch."""
 
     form: Form
+    custom: dict[str, Any] | None
     values: Sequence[Value]
     outputs: Sequence[Value]
     writes: dict[Value, Value]
@@ -103,6 +104,8 @@ class Sketch:
     """Each op runs as it is added, so later ones can be fitted to real values."""
 
     form: Form = "aten"
+    custom: dict[str, Any] | None = None
+    """Every op's `meta["custom"]`, where some quantizers leave a mark."""
     values: list[Value] = field(default_factory=list, init=False)
     _size: torch.SymInt | None = field(default=None, init=False)
 
@@ -157,7 +160,7 @@ class Sketch:
         samples = [tuple(value.args[0] for value in inputs)]
         if self._size is not None:
             samples.append(tuple(_grown(*value.args, **value.kwargs) for value in inputs))
-        outline = Outline(self.form, list(self.values), outputs, writes or {})
+        outline = Outline(self.form, self.custom, list(self.values), outputs, writes or {})
         return Example(partial(_build, outline, self._faker.mode.shape_env), samples, outline)
 
     def _fake(self, real: Tensor) -> FakeTensor:
@@ -190,6 +193,8 @@ def _build(outline: Outline, symbols: ShapeEnv | None) -> ProgramLike:
             (op, *args), kwargs = _substitute((value.args, value.kwargs), nodes.__getitem__)
             op = edge_op(op) if outline.form == "edge" else op
             nodes[value] = graph.create_node("call_function", op, tuple(args), kwargs, value.name)
+            if outline.custom:
+                nodes[value].meta["custom"] = dict(outline.custom)
         nodes[value].meta["val"] = value.fake
     if outline.form != "edge":  # Until `to_edge`, a write is an op.
         for buffer, new in writes.items():

@@ -192,7 +192,7 @@ class Draft:
         return self.draw(_encodings(shape, specs, self.dtype, reach))
 
     def spelling(self, encoding: Encoding, shape: Shape) -> Conversion:
-        """A Q for the encoding or, if no allowed family has one, for its first block's on the whole tensor."""
+        """A Q for the encoding or, if no allowed family has one, for that of its first block."""
         if quantize := draw_quantize(self.draw, encoding, shape, self.limits.families):
             return quantize
         scale, zero_point = (

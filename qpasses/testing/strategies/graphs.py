@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 import torch
+from hypothesis import assume
 from hypothesis import strategies as st
 
+from qpasses.diagnostics.check import check
 from qpasses.errors import QPassesError
 from qpasses.ir import FAMILIES
 from qpasses.tables import FLOAT, Table, TableLike, load_table
@@ -12,7 +14,7 @@ from qpasses.tables.schema import Spec
 from qpasses.testing.sketch import FORMS, Example, Form, Sketch
 from qpasses.testing.strategies.draft import STYLES, Draft, Limits
 from qpasses.testing.strategies.numbers import choose, specs_of
-from qpasses.testing.strategies.ops import LAYERS
+from qpasses.testing.strategies.ops import LAYERS, Layer
 
 _BIAS = Spec(dtype="int32", granularity=("tensor", "channel"), symmetric=True)
 
@@ -41,7 +43,8 @@ def programs(
 def _programs(
     draw: st.DrawFn, table: Table | None, forms: Sequence[Form], max_ops: int, strays: bool
 ) -> Example:
-    sketch = Sketch(choose(draw, forms))
+    mark = table.quantizer_mark if table and not strays else None
+    sketch = Sketch(choose(draw, forms), {mark: {"quantized": True}} if mark else None)
     ways = STYLES[choose(draw, ("float", "quantized", "quantized", "mixed", "mixed"))]
     dtype = choose(draw, (*[torch.float32] * 8, torch.float16, torch.bfloat16))
     dynamic = choose(draw, (*[False] * 6, True))
@@ -53,8 +56,8 @@ def _programs(
         dtype = torch.float32
     draft = Draft(draw, sketch, limits, ways, dtype, dynamic)
     layers = [layer for layer, needs in LAYERS if limits.runs(needs)]
-    if layers:
-        draw(st.lists(_step(draft, layers), max_size=max_ops))
+    if layers and max_ops:
+        draw(st.lists(_step(draft, layers), min_size=1, max_size=max_ops))
 
     outputs = list(draft.unread) or [draft.pick()]
     outputs = [draft.read(value) if value.real.is_floating_point() else value for value in outputs]
@@ -65,12 +68,18 @@ def _programs(
         outputs.append(draft.choose(*draft.weights) if draft.weights else draft.weight([2, 4]))
     elif extra == "integers" and outputs[-1] in draft.conversions:
         outputs.append(draft.conversions[outputs[-1]][0])
-    return sketch.finish(*outputs, writes=draft.writes)
+    example = sketch.finish(*outputs, writes=draft.writes)
+    if table and not strays:  # An op may have limits of its own.
+        errors = [
+            finding.rule for finding in check(example.build(), table).findings if finding.severity == "error"
+        ]
+        assume(errors in ([], ["nothing-delegated"]))
+    return example
 
 
 @st.composite
-def _step(draw: st.DrawFn, draft: Draft, layers: Sequence[object]) -> None:
-    choose(draw, layers)(draft)  # type: ignore[operator]
+def _step(draw: st.DrawFn, draft: Draft, layers: Sequence[Layer]) -> None:
+    choose(draw, layers)(draft)
 
 
 def _within(draw: st.DrawFn, table: Table, ways: Sequence[str]) -> tuple[Limits, Sequence[str]]:
@@ -79,7 +88,10 @@ def _within(draw: st.DrawFn, table: Table, ways: Sequence[str]) -> tuple[Limits,
         return Limits(specs_of(table, False), specs_of(table, True), [_BIAS], table.families, table), ways
     static = [scheme for scheme in table.schemes.values() if scheme.static]
     scheme = choose(draw, static or list(table.schemes.values()))
-    activations = [scheme.activation] if scheme.activation and static else []
-    if not (ways == STYLES["float"] and table.runs("aten.add", FLOAT)):
+    if not static:
+        ways = STYLES["float"]
+    elif not (ways == STYLES["float"] and table.runs("aten.add", FLOAT)):
         ways = [way if way in ("duplicate", "requantize") else "usual" for way in ways]
-    return Limits(activations, [scheme.weight], [scheme.bias], table.families, table), ways
+    return Limits(
+        [scheme.activation or scheme.weight], [scheme.weight], [scheme.bias], table.families, table
+    ), ways

@@ -46,7 +46,8 @@ def shapes(least_rank: int = 1, greatest_rank: int = 4) -> st.SearchStrategy[lis
 
 
 def _random(draw: st.DrawFn) -> torch.Generator:
-    return torch.Generator().manual_seed(draw(_index(256)))
+    # Hypothesis mixes larger constants from the user's source into its draws, so any edit would reseed them.
+    return torch.Generator().manual_seed(draw(_index(100)))
 
 
 def specs_of(table: Table | None, constant: bool) -> Sequence[Spec]:
@@ -123,8 +124,17 @@ def draw_quantize(
 ) -> Conversion | None:
     """A Q for the encoding in one of the families, with its arguments in any form that occurs."""
     if encoding.dtype.is_floating_point:
-        arguments = {"scale": torch.tensor(encoding.scale), "float8_dtype": encoding.dtype}
+        arguments: dict[str, Any] = {"scale": torch.tensor(encoding.scale), "float8_dtype": encoding.dtype}
         return Conversion.read(FAMILIES["float8"].quantize, arguments, shape, encoding.float_dtype)
+    ones = [dim for dim, size in enumerate(shape) if isinstance(size, int) and size == 1]
+    if ones and not encoding.block and "per_channel" in families and choose(draw, (False,) * 7 + (True,)):
+        scales, zero_points = (
+            torch.tensor([encoding.scale], dtype=torch.float64),
+            torch.tensor([encoding.zero_point]),
+        )
+        arguments = {"scales": scales, "zero_points": zero_points, "axis": ones[0]}
+        arguments |= {name: getattr(encoding, name) for name in ("quant_min", "quant_max", "dtype")}
+        return Conversion(FAMILIES["per_channel"].quantize, arguments, encoding)
     able = [FAMILIES[name] for name in families if encoding.granularity in FAMILIES[name].granularities]
     scale_dtype = choose(draw, (torch.float32, torch.float32, torch.float64))
     for family in (choose(draw, able[:1] * 2 + able), *able) if able else ():

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 Layer = Callable[[Draft], None]
 
 LAYERS: list[tuple[Layer, Any]] = []
-"""Each layer as often as it should be drawn, with an op that a backend needs for it. The plainest is first."""
+"""Each layer as often as it should be drawn, the plainest first, with an op that it needs."""
 
 
 def _layer(needs: Any, weight: int = 1) -> Callable[[Layer], Layer]:
@@ -145,7 +145,7 @@ def move(draft: Draft) -> None:
         result = draft.call(_view_op(draft, op), x, dim, x.shape[dim] // 2, x.shape[dim])
     else:
         result = _flatten(draft, x) if op is aten.view.default else draft.call(op, x)
-    _keep(draft, result, op, x)
+    _finish(draft, result, x)
 
 
 @_layer(aten.cat, 2)

@@ -1,10 +1,10 @@
 """Each meter makes a call, and gives its result and what it cost."""
 
 import gc
-import time
 import tracemalloc
 from collections.abc import Callable
 from itertools import accumulate
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ def seconds(call: Callable[[], Any]) -> tuple[Any, float]:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        start = time.perf_counter()
-        return call(), time.perf_counter() - start
+        start = perf_counter()
+        return call(), perf_counter() - start
     finally:
         if collecting:
             gc.enable()

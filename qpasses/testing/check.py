@@ -14,6 +14,7 @@ from typing import Any
 import hypothesis
 import torch
 from hypothesis import strategies as st
+from hypothesis.errors import Flaky, NoSuchExample, Unsatisfiable
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
@@ -37,6 +38,8 @@ from qpasses.testing.trial import Subject, Trial
 _EXACT = (AnnotateQuantAttrs, FoldQDQ, InsertIOQDQ, LegalizeQDQ, QuantizeIO, UnfoldQDQ)
 _SHRINKING_SECONDS = 10
 _PRUNING_SECONDS = 5
+# After this many examples Hypothesis mostly varies earlier ones. New programs find faults far sooner.
+_BATCH = 10
 
 Laws = str | Law | Iterable[str | Law]
 
@@ -94,8 +97,8 @@ def check_pass(
     subject = _subject(pass_, given, table, tolerance, refusals)
     skipped = _laws(skip)
     chosen = [law for law in dict.fromkeys([runs, *_laws(laws)]) if law not in skipped]
-    search = _Search(subject, chosen)
-    search.run(_strategy(programs, subject, table), examples, seed)
+    search = _Search(subject, chosen, examples)
+    search.run(_strategy(programs, subject, table), seed)
     if programs is None:  # Pruning would take no notice of a strategy's own filters.
         search.prune(keep_quantized=table is not None)
     if search.failure:
@@ -114,32 +117,33 @@ def check_pass(
     return summary
 
 
-class _OutOfTime(BaseException):
-    """Hypothesis has no limit of its own to set on shrinking, and takes any `Exception` for a finding."""
+class _Stop(BaseException):
+    """Ends a search. Hypothesis would take any `Exception` for a finding."""
 
 
 @dataclass
 class _Search:
     subject: Subject
     laws: Sequence[Law]
+    examples: int
     counts: Counter[str] = field(default_factory=Counter)
     failure: tuple[Law, Exception, Example] | None = None
     misuse: NotAPassError | None = None
     deadline: float = math.inf
+    calls: int = 0
+    passed: set[str] = field(default_factory=set)
 
-    def run(self, programs: st.SearchStrategy[Example], examples: int, seed: int | None) -> None:
-        phases = hypothesis.Phase.generate, hypothesis.Phase.shrink
-        settings = hypothesis.settings(
-            max_examples=examples, database=None, deadline=None, phases=phases, derandomize=False
-        )
-        # A pass that keeps state between calls is flaky, but its first failure stands.
-        with suppress(
-            hypothesis.errors.NoSuchExample,
-            hypothesis.errors.Unsatisfiable,
-            hypothesis.errors.Flaky,
-            _OutOfTime,
-        ):
-            hypothesis.find(programs, self._fails, settings=settings, random=Random(seed))
+    def run(self, programs: st.SearchStrategy[Example], seed: int | None) -> None:
+        random, phases = Random(seed), (hypothesis.Phase.generate, hypothesis.Phase.shrink)
+        settings = hypothesis.settings(max_examples=_BATCH, database=None, deadline=None, phases=phases)
+        tried = -1
+        while not (self.failure or self.misuse) and tried < (tried := self.counts.total()) < self.examples:
+            self.calls = 0
+            # A pass that keeps state between calls is flaky, but its first failure stands.
+            with suppress(NoSuchExample, Unsatisfiable, Flaky, _Stop):
+                hypothesis.find(programs, self._fails, settings=settings, random=Random(random.random()))
+            if self.calls < _BATCH:  # The strategy has no more to give.
+                break
         if self.misuse:
             raise self.misuse
         if not self.counts:
@@ -149,18 +153,21 @@ class _Search:
 
     def prune(self, keep_quantized: bool) -> None:
         self.deadline = time.monotonic() + _PRUNING_SECONDS
-        with suppress(_OutOfTime):
+        with suppress(_Stop):
             while self.failure and any(map(self._fails, smaller(self.failure[2], keep_quantized))):
                 pass
 
     def _fails(self, example: Example) -> bool:
-        if time.monotonic() > self.deadline:
-            raise _OutOfTime
+        if time.monotonic() > self.deadline or (not self.failure and self.counts.total() == self.examples):
+            raise _Stop
+        self.calls += 1
+        if example.outline and example.script in self.passed:
+            return False
         try:
             trial = Trial(self.subject, example)
         except NotAPassError as error:
             self.misuse = error
-            raise _OutOfTime from None
+            raise _Stop from None
         outcome = "refused" if trial.refused else "crashed" if trial.error else "changed" * trial.changed
         self.counts[outcome] += 1
         for law in [self.failure[0]] if self.failure else self.laws:
@@ -169,6 +176,7 @@ class _Search:
                 self.failure = law, error, example
                 self.deadline = min(self.deadline, time.monotonic() + _SHRINKING_SECONDS)
                 return True
+        self.passed.add(example.script)
         return False
 
 

@@ -223,7 +223,7 @@ class Draft:
 
     def _parameter(self, tensor: Tensor) -> Value:
         if tensor not in self._parameters:
-            kind = self.choose("buffer", "buffer", "buffer", "constant", "cast")
+            kind = self.choose(*["buffer"] * 9, "constant", "constant", "cast")
             value = self.sketch.constant(tensor) if kind == "constant" else self.sketch.buffer(tensor)
             if kind == "cast" and self.limits.table is None:
                 value = self.sketch.call(aten._to_copy.default, value, dtype=tensor.dtype)

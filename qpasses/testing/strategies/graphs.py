@@ -23,7 +23,7 @@ def programs(
     table: TableLike | None = None,
     *,
     forms: Form | Sequence[Form] = FORMS,
-    max_ops: int = 6,
+    max_ops: int = 5,
     strays: bool = False,
 ) -> st.SearchStrategy[Example]:
     """Examples, each with a `.program`, its `.inputs`, and a `.script` that makes it again.

@@ -24,7 +24,7 @@ Shape = Sequence[Any]
 _EVERY = ("tensor", "channel", "token", "group", "block")
 _ANY_SPEC = tuple(
     Spec.model_validate({"dtype": dtype, "granularity": _EVERY})
-    for dtype in ("int8", "uint8", "int16", "int4", "uint16", "int32")
+    for dtype in ("int8", "int8", "int8", "uint8", "uint8", "int16", "int4", "uint16", "int32")
 )
 _FLOAT8 = Spec.model_validate({"dtype": "float8_e4m3fn", "symmetric": True})
 _SIZES = (1, 2, 4, 3, 6)
@@ -81,7 +81,7 @@ def draw_encoding(
     if not spec.storage.is_floating_point:
         least, greatest = max(least, spec.quant_min), min(greatest, spec.quant_max)
         least += choose(draw, (0, 1)) if least < 0 else 0
-    block = _block(draw, shape, choose(draw, (spec.granularity[0], *spec.granularity)))
+    block = _block(draw, shape, choose(draw, (*spec.granularity[:1] * 3, *spec.granularity)))
     grid = [1 if size is None else whole // size for size, whole in zip(block, shape, strict=False)]
 
     step = 2 * max(reach, 1e-3) / min(greatest - least, 1 << 16)

@@ -15,7 +15,8 @@ from qpasses.tables import TableLike, load_table
 from qpasses.tables.ops import op_name
 
 # These return tensors, but belong to a Q or leave no op behind when the program is lowered.
-_NOT_OPS = ("choose_qparams", "wrap_with_", "aten._assert", "aten.sym_")
+_UNWRAP = "export.access_subclass_inner_tensor"
+_NOT_OPS = (_UNWRAP, "choose_qparams", "wrap_with_", "aten._assert", "aten.sym_")
 
 
 def tensors(value: Any) -> list[Tensor]:
@@ -73,6 +74,8 @@ class Dataflow:
     def is_stored(self, node: Node) -> bool:
         """Whether a node is a weight as it lies in the program, or the DQ of one."""
         node = self.program.input_of(node) if is_dequantize(node) else node
+        while node.op == "call_function" and op_name(node.target).startswith(_UNWRAP):
+            node = self.program.input_of(node)  # A weight that torchao's `quantize_` wrapped.
         return node.op != "call_function" and self.program.is_constant(node)
 
     def readers(self, node: Node) -> list[Node]:

@@ -52,7 +52,7 @@ class TableQuantizer(Quantizer):  # type: ignore[misc]
                 if scheme.activation and scheme.activation.dynamic and not layer.is_linear:
                     continue
                 # Backends that read explicit Q/DQ want a float bias, and derive its scale themselves.
-                self._finish(node, _layer_inputs(layer, scheme, not self.table.explicit_qdq), scheme)
+                self._finish(node, _layer_inputs(layer, scheme, not self.table.float_bias), scheme)
             elif scheme.static:
                 self._annotate_op(node, scheme)
         return model

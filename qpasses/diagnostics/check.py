@@ -104,7 +104,7 @@ def _row(finding: Finding) -> list[str | int]:
 def check(program: ProgramLike, table: TableLike) -> CheckReport:
     """What in a program the table's backend will not run, or will get wrong. The program is only read."""
     flow = Dataflow(Program(program), table)
-    _require_qdq_form(flow.program)
+    require_qdq_form(flow.program)
     verdicts = place(flow)
     placed = kinds(verdicts)
     found = regions(flow, placed)
@@ -123,12 +123,13 @@ def check(program: ProgramLike, table: TableLike) -> CheckReport:
     return CheckReport(flow.table.name, tuple(findings), tuple(found))
 
 
-def _require_qdq_form(program: Program) -> None:
+def require_qdq_form(program: Program) -> None:
+    """Refuses a program that is prepared but not converted, folded, or lowered."""
     for node in program.nodes():
         if is_folded(node):
-            raise QPassesError(f"Node {node.name!r} is folded. Apply UnfoldQDQ() before checking.")
+            raise QPassesError(f"Node {node.name!r} is folded. Apply UnfoldQDQ() first.")
         if node.op == "call_function" and "executorch_call_delegate" in op_name(node.target):
-            raise QPassesError(f"Node {node.name!r} is a delegate. Check the program before lowering it.")
+            raise QPassesError(f"Node {node.name!r} is a delegate. Pass the program from before lowering.")
         if node.op == "call_module" and node.users:
             raise QPassesError(
                 f"Node {node.name!r} calls a module. Run convert_pt2e if it is an observer, or export again."

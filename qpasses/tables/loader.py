@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from functools import cache
@@ -130,11 +131,14 @@ def _read(path: Path) -> _File:
     if len(data) > MAX_BYTES:
         raise QPassesError(f"{path}: a table may be at most {MAX_BYTES >> 20} MiB. Is this the right file?")
     try:
-        document = tomllib.loads(data.decode("utf-8-sig"))
+        document = tomllib.loads(text := data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise QPassesError(f"{path}: not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise QPassesError(f"{path}: not valid TOML: {error}.") from None
+        # The line's repr shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = f", in {text.split(chr(10))[int(place[1]) - 1]!r:.120}" if place else ""
+        raise QPassesError(f"{path}: not valid TOML: {error}{line}.") from None
     # Before anything else, as a newer schema's keys would be reported as mistakes.
     version = next((value for key, value in document.items() if fold(key) == "schema"), None)
     if isinstance(version, int) and version > SCHEMA:
@@ -174,7 +178,7 @@ def _merge(files: list[tuple[Path, _File]], path: Path) -> Table:
     for source, file in files:
         if file.schemes and facts.pop("any_encoding", False):
             schemes = {}  # A table that takes any encoding only suggests schemes. These are the real ones.
-        facts |= {"name": source.stem, "description": ""} | _given(file, Backend)
+        facts |= _given(file, Backend) | {"name": file.name or source.stem, "description": file.description}
         schemes = _merge_schemes(schemes, file, source)
         defaults |= _given(file.defaults, Rule)
         for key, ops, rule in file.rules():

@@ -166,6 +166,8 @@ class Backend(Section):
     explicit_qdq: bool = False
     families: Many[Family] = ("per_tensor", "per_channel")
     any_encoding: bool = False
+    float_bias: bool = False
+    """The backend quantizes biases itself, and takes no layer whose bias comes from a DQ."""
     block_scale_bits: Annotated[int, Field(ge=1, le=32)] | None = None
     """The backend rounds block scales to integers this wide, times one scale per channel."""
     quantizer_mark: str = ""

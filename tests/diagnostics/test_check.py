@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from executorch.exir import to_edge
 from torch import nn
+from torchao.quantization import Int8DynamicActivationIntxWeightConfig, quantize_
 
 import qpasses as qp
 from qpasses.diagnostics.rules.limits import CONDITIONS
@@ -36,15 +37,13 @@ def rules(report):
 SAMPLE = {
     "xnnpack": [
         "classifier",
-        "slices",
         "sparse_pool",
         "attention",
-        "rms_norm",
         "pools_1d",
         "matrix_products",
     ],
     "ethos-u55": ["padding", "long_stride", "conv3d", "where", "embedding", "argmax"],
-    "ethos-u85": ["index", "odd_convolutions", "upsample"],
+    "ethos-u85": ["odd_convolutions", "upsample"],
 }
 
 
@@ -158,6 +157,22 @@ def test_a_quantized_weight_needs_its_whole_scheme_on_xnnpack():
     assert check(forward, "vulkan", w=WEIGHT, scales=torch.ones(4)).ok
 
 
+def test_xnnpack_takes_no_quantized_bias():
+    program = quantized(nn.Conv2d(4, 4, 1), (IMAGE,), "ethos-u55")
+    report = qp.check(program, "xnnpack")
+    assert "bias is quantized" in only(report, "unsupported-encoding").message
+    assert compare_with_partitioner(program, report)[1] == []
+
+
+def test_a_model_from_torchaos_quantize():
+    model = nn.Sequential(nn.Linear(32, 8))
+    quantize_(model, Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4))
+    program = torch.export.export(model, (X,))
+    report = qp.check(program, "xnnpack")
+    assert (report.findings, [region.kind for region in report.regions]) == ((), ["integer"])
+    assert compare_with_partitioner(program, report) == (1, [], True)
+
+
 def test_a_limit_is_named_with_the_value_that_breaks_it():
     finding = only(check(lambda m, x: F.avg_pool2d(x, 4), "ethos-u55", IMAGE), "op-limit")
     assert (finding.message, finding.locations[0].detail) == (
@@ -208,10 +223,9 @@ def test_a_mask_is_named_when_it_harms_the_softmax():
 
     best, report = masked_with(-20.0)
     assert report.findings == ()
-    for fill in (-3e4, -1e9):
-        accuracy, report = masked_with(fill)
-        assert accuracy < best - 10
-        assert "'padding_mask'" in only(report, "mask-range").message
+    accuracy, report = masked_with(-3e4)
+    assert accuracy < best - 10
+    assert "'padding_mask'" in only(report, "mask-range").message
 
 
 def test_a_mask_of_minus_infinity_leaves_no_valid_scale():

@@ -56,6 +56,7 @@ def arm(name):
 
 def qnn(name):
     from executorch.backends.qualcomm import _passes, builders
+    from executorch.backends.qualcomm._passes.qnn_pass_manager import QnnPassManager
     from executorch.backends.qualcomm.partition.utils import get_skip_decomp_table
 
     ops = [
@@ -64,7 +65,7 @@ def qnn(name):
     ]
     decomposed = _mentioned(Path(_passes.__file__).parent.glob("decompose_*.py"))
     # These two passes do not name their op.
-    passes = {pass_.__name__ for pass_ in _passes.qnn_pass_manager.QnnPassManager.get_annotation_passes()}
+    passes = {pass_.__name__ for pass_ in QnnPassManager.get_annotation_passes()}
     for op in ("roll", "scaled_dot_product_attention"):
         decomposed += [f"aten.{op}"] * (f"Decompose{op.title().replace('_', '')}" in passes)
     return [*ops, *decomposed, "aten.alias", "aten.clone"], get_skip_decomp_table()

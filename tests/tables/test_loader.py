@@ -121,6 +121,7 @@ def test_ordinary_spellings_give_the_same_table(load, text):
         ("aten.add.Tensor", "aten.native_layer_norm", "'aten.layer_norm' and 'aten.native_layer_norm' are"),
         ("shares_encoding = true", "arguments.alfa = 1", "unknown argument 'alfa'. Did you mean 'alpha'"),
         ("shares_encoding = true", 'requires = "lastdim"', "Did you mean 'last_dim'"),
+        (" = false", "\u00a0= false", r"not valid TOML.*dynamic_shapes\\xa0= false"),
         ("= false", "= False", r"not valid TOML.*line 4"),
     ],
 )

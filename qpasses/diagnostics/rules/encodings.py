@@ -17,6 +17,8 @@ def weight_of(node: Node) -> Node | None:
 def unreadable_encoding(flow: Dataflow, node: Node) -> Problem | None:
     """The first Q or DQ around an op that the backend cannot take."""
     table = flow.table
+    if table.float_bias and weight_of(node) and bind(node)["bias"] in flow.dequantizers(node):
+        return _unsupported("Its bias is quantized, and the backend wants to do that itself.", flow)
     for qdq in flow.dequantizers(node) + flow.quantizers(node):
         encoding, row = flow.encoding(qdq), qdq_row(qdq.target)
         assert row

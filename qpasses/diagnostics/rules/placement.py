@@ -173,9 +173,9 @@ class _Judge:
 
 
 def _does_nothing(call: Call) -> bool:
-    """Lowering drops a cast to the same dtype, and a slice of everything."""
+    """Lowering drops a cast to the same dtype, and a static slice of everything."""
     if call.is_a("aten.to"):
         return len({tensor.dtype for tensor in call.tensors}) == 1 and not call.arguments.get("memory_format")
     if call.is_a("aten.slice"):
-        return str(call.inputs[0].shape) == str(call.result.shape)
+        return not call.dynamic_shape and call.inputs[0].shape == call.result.shape
     return False

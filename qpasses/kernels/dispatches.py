@@ -118,10 +118,11 @@ def plan(
     whole_rows = x.size % 4 == 0
     all_rows = all(axis is x or axis.size == axis.count * axis.step for axis in box)
     whole_cell = words.blocked or (words.tile_words == 1 and words.size % 4 == 0)
-    constants = (*roles, floats.itemsize == 2, transposed, whole_rows, all_rows, whole_cell)
+    parts = list(_split(box, floats.itemsize, limits))
+    all_tiles = all(math.prod(axis.count for axis in part) % WORKGROUP == 0 for part in parts)
+    constants = (*roles, floats.itemsize == 2, transposed, whole_rows, all_rows, whole_cell, all_tiles)
     word_span = Span(word_offset, 4, layout.strides(floats.sizes)[1] // 4)
     word_starts = [words.word(lane) for lane in range(4)]
-    parts = _split(box, floats.itemsize, limits)
     return constants, tuple(_dispatch(part, roles, floats, word_span, word_starts, limits) for part in parts)
 
 

@@ -9,7 +9,8 @@ from qpasses.errors import QPassesError
 from qpasses.kernels.layouts import geometry
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-to_dlpack = torch.to_dlpack  # ten times as fast as the __dlpack__ protocol
+# Far cheaper for each call than the __dlpack__ protocol.
+to_dlpack = torch.to_dlpack  # type: ignore[attr-defined]
 _CPU = torch.device("cpu")
 
 

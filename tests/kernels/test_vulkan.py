@@ -49,7 +49,7 @@ def test_activations_are_executorchs_bytes():
 def test_every_layout_storage_and_tail(layout, storage):
     half = (ACTIVATIONS.index(layout) + list(STORAGES).index(storage)) % 2
     whole, ragged = (torch.float32, torch.float16) if half else (torch.float16, torch.float32)
-    check(reference.hard_floats((2, 8, 12, 16), 0.1, whole), layout, storage)
+    check(reference.hard_floats((2, 8, 8, 16), 0.1, whole), layout, storage)
     for shape in [(2, 5, 6, 7), (3, 6, 7, 9), (2, 7, 5, 10)]:
         check(reference.hard_floats(shape, 0.1, ragged), layout, storage)
 

@@ -20,6 +20,7 @@ layout(constant_id = 5) const bool TRANSPOSED = false;  // a word's bytes run al
 layout(constant_id = 6) const bool WHOLE_ROWS = false;  // every row has four floats, so it is an aligned vector
 layout(constant_id = 7) const bool ALL_ROWS = false;    // every tile has four rows
 layout(constant_id = 8) const bool WHOLE_CELL = false;  // a tile's four words are an aligned vector
+layout(constant_id = 9) const bool ALL_TILES = false;   // every invocation has a tile
 
 layout(push_constant) uniform Box {
   uvec4 size;          // in elements
@@ -85,7 +86,7 @@ bool find_tile() {
   has_row = ALL_ROWS ? bvec4(true) : lessThan(4 * tile[Y] + lanes, uvec4(size[Y]));
   has_word = TRANSPOSED ? has_column : has_row;
   if (!ALL_ROWS && any(greaterThanEqual(tile, size))) has_row = bvec4(false);  // the padding along BLOCK
-  return index < tiles;
+  return ALL_TILES || index < tiles;
 }
 
 #ifdef TEXTURE

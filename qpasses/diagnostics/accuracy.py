@@ -12,9 +12,9 @@ from qpasses.errors import QPassesError, suggest
 Cause = Literal["weights", "clipping", "rounding"]
 
 _ADVICE = {
-    "weights": "Its weights are the main cause: give it finer weight scales, more bits or float in `overrides`.",
+    "weights": "Its weights are the main cause: override it with finer weight scales, more bits or float.",
     "clipping": "Clipping is the main cause: calibrate on data that reaches the same range.",
-    "rounding": "Rounding is the main cause: give it 16-bit activations or float in `overrides`.",
+    "rounding": "Rounding is the main cause: override it with 16-bit activations or float.",
 }
 _DB = "{:.1f}"
 _COLUMNS = (

@@ -15,7 +15,7 @@ from qpasses.analysis.io import named_outputs
 from qpasses.calibration.batches import Batch, flatten, read_batches
 from qpasses.diagnostics.accuracy import Cause, CompareReport, Layer
 from qpasses.diagnostics.blocks import RegionMap
-from qpasses.diagnostics.check import _require_qdq_form as require_qdq_form
+from qpasses.diagnostics.check import require_qdq_form
 from qpasses.diagnostics.lanes import Runner
 from qpasses.diagnostics.layers import Layers
 from qpasses.diagnostics.matching import HUGE, UNLIKE
@@ -68,7 +68,8 @@ def compare(
         if position in meter.outputs
     }
     title = "Model" if isinstance(model, GraphModule | ExportedProgram) else type(model).__name__
-    return CompareReport(title, count, outputs, _layers(meter), meter.traced, RegionMap.of(regions(flow)))
+    picture = RegionMap.of(regions(flow, {op: layers.kind(op) for op in flow.ops}))
+    return CompareReport(title, count, outputs, _layers(meter), meter.traced, picture)
 
 
 def _module(model: Any) -> Any:
@@ -81,7 +82,7 @@ def _measure(batch: Batch, index: int, reference: Reference, runner: Runner, met
     if any(map(_has_nan, inputs)):
         raise QPassesError(f"In the data, batch {index} holds NaN. Remove or repair it.")
     try:
-        expected, snapshots, calls = reference.run(batch, inputs, layers.places)
+        expected, snapshots, calls = reference.run(batch, inputs, meter.places)
     except Exception as error:
         raise _failure("The float model", index, inputs, program, error) from error
     if any(map(_has_nan, expected)):
@@ -94,7 +95,9 @@ def _measure(batch: Batch, index: int, reference: Reference, runner: Runner, met
                 name, f"the float one calls it {calls[name]} times on batch {index}, and the other {count}"
             )
     # A call that left no op in the graph would shift the numbers of the others.
-    snapshots = {p: s for p, s in snapshots.items() if calls[p.call.name] == layers.calls.counts[p.call.name]}
+    shown = layers.calls.counts + layers.calls.functions
+    for place in [p for p in snapshots if calls[p.call.name] != shown[p.call.name]]:
+        del snapshots[place]
     try:
         outputs = runner.run(inputs, partial(meter.leave, snapshots))
     except QPassesError:

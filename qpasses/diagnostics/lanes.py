@@ -10,7 +10,7 @@ So a layer answers for the clipping that exact inputs would meet, and not for wh
 The first three start alike at each layer and share a tensor until they differ. A convolution runs twice.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,8 @@ from torch.utils import _pytree as pytree
 
 from qpasses.calibration.graphs import is_a, stored, writes
 from qpasses.diagnostics.layers import Call, Layers
-from qpasses.ir import Encoding, aten_op, bind
+from qpasses.diagnostics.rounding import Rounding
+from qpasses.ir import aten_op, bind, operands
 
 aten = torch.ops.aten
 
@@ -66,9 +67,10 @@ class Runner:
         self.layers, self.program = layers, layers.flow.program
         self.node: Node | None = None
         """The one being run."""
-        graph, running = self.program.graph, {*layers.nodes, self.program.graph.output_node()}
-        held = (n for n in graph.nodes if n.op != "placeholder" and n not in running)
-        self._held = {n: _same(self._constant(n)) for n in held if not running.isdisjoint(n.users)}
+        graph, rounded = self.program.graph, layers.rounded
+        running = {*layers.nodes, graph.output_node()}
+        others = (node for node in graph.nodes if node.op != "placeholder" and node not in running)
+        self._held = {n: _same(self._constant(n)) for n in others if not running.isdisjoint(n.users)}
         self._state = {n.target: v for n, v in self._held.items() if not self.program.is_constant(n)}
         self._weights = {
             node: lanes.clean.numel()
@@ -77,26 +79,17 @@ class Runner:
             and torch.is_tensor(lanes.clean)
             and lanes.clean.is_floating_point()
         }
+        self._roundings = {dq: Rounding.of(dq, layers.flow) for dq in rounded}
+        plain = {dq for dq, rounding in self._roundings.items() if rounding.is_plain}
+        self._steps = [n for n in layers.nodes if not (n.users and plain.issuperset(n.users))]
         self._last_use = {
             source: node
-            for node in graph.nodes
-            for source in (*node.all_input_nodes, layers.rounded.get(node))
+            for node in (*self._steps, graph.output_node())
+            for source in (*node.all_input_nodes, rounded.get(node))
         }
-        # Each Q, what chooses its parameters, and assertions.
-        self._quantized_only: set[Node] = set()
-        sources = {*layers.rounded.values(), *layers.rounded}
-        for node in reversed(layers.nodes):
-            serves = all(user in self._quantized_only or user in layers.rounded for user in node.users)
-            if serves and node not in sources and not writes(node):
-                self._quantized_only.add(node)
-        self._linear = {
-            node: operands[0]
-            for node in layers.nodes
-            if is_a(node, "aten.convolution", "aten.linear", "aten.addmm", "aten.matmul", "aten.mm")
-            and len(operands := [n for n in node.all_input_nodes if n not in self._weights]) == 1
-            and node.args.count(operands[0]) == 1
-        }
-        """The costly ops that have the same slope everywhere, each with its input."""
+        self._quantized_only = _quantized_only(layers)
+        self._linear = {n: x for n in self._steps if (x := _linear_input(n, self._weights))}
+        self._continued = set(filter(layers.is_continued, self._linear))
         self._values: dict[Any, Lanes] = {}
 
     def _constant(self, node: Node) -> Any:
@@ -106,7 +99,7 @@ class Runner:
         """The lanes of each output. `leave` sees each value that leaves a layer, and says what goes on."""
         placeholders = self.program.graph.find_nodes(op="placeholder")
         self._values = self._state | dict(zip(placeholders, map(_same, inputs), strict=True))
-        for node in self.layers.nodes:
+        for node in self._steps:
             self.node = node
             lanes = self._round(node) if node in self.layers.rounded else self._call(node)
             self._values[node] = leave(node, lanes) if node in self.layers.exits else lanes
@@ -126,22 +119,23 @@ class Runner:
     def _call(self, node: Node) -> Lanes:
         if node in self._quantized_only:
             return Lanes.of(self._apply(node, QUANTIZED), None, None)
-        operands = {source: self._read(source) for source in node.all_input_nodes}
+        read = {source: self._read(source) for source in node.all_input_nodes}
         seen_later = [self._copy_before_write(n, QUANTIZED, node) for n in _written(node)]
         results = [self._apply(node, QUANTIZED)]
         for lane in CLAMPED, LENIENT:
-            same = not any(seen_later) and all(v[lane] is v[lane - 1] for v in operands.values())
+            same = not any(seen_later) and all(v[lane] is v[lane - 1] for v in read.values())
             results.append(results[-1] if same else self._write(node, lane))
         if source := self._linear.get(node):
-            x = operands[source]
-            stem = self._apply(node, CLEAN, {source: graft(x.clean, x.halfway)})
-            clean = stem.detach()
-            halfway = graft(clean.lerp(results[0], 0.5) if clean.shape == results[0].shape else clean, stem)
+            # The slope is the same everywhere, so one call serves two lanes.
+            halfway = self._apply(node, CLEAN, {source: graft(read[source].clean, read[source].halfway)})
+            clean = halfway.detach()
+            if node in self._continued and clean.shape == results[0].shape:
+                halfway = graft(clean.lerp(results[0], 0.5), halfway)
         else:
             clean, halfway = self._write(node, CLEAN), self._write(node, HALFWAY)
-        weighted = next((lanes.weighted for lanes in operands.values() if lanes.weighted), None)
+        weighted = next((lanes.weighted for lanes in read.values() if lanes.weighted), None)
         # A lone number is a weaker suspect than the weights that came before it. A body may hide any.
-        has_weights = any(self._weights.get(n, 0) > bool(weighted) for n in operands)
+        has_weights = any(self._weights.get(n, 0) > bool(weighted) for n in read)
         if has_weights or isinstance(node.target, HigherOrderOperator):
             weighted = self.layers.owner.get(node, weighted)
         return Lanes(results[0], results[1], results[2], clean, halfway, weighted)
@@ -187,38 +181,34 @@ class Runner:
         return any(self._last_use.get(key) is not writer for key in views)
 
     def _round(self, dq: Node) -> Lanes:
-        x, quantized = self._read(self.layers.rounded[dq]), self._apply(dq, QUANTIZED)
-        clamped, lenient = x.clamped, x.lenient
-        # Parameters that are chosen at run time never clip.
-        if (encoding := self.layers.flow.encoding(self.program.input_of(dq))) and clamped.numel():
-            low, high = _bounds(encoding, clamped.dtype)
-            clamped = clamped if _within(clamped, low, high) else clamped.clamp(low, high)
-            if x.lenient is x.clamped and (clamped is x.clamped or _within(x.clean, low, high)):
-                lenient = clamped
-            elif lenient.shape == x.clean.shape:
-                lenient = lenient.clamp(x.clean.clamp(max=low), x.clean.clamp(min=high))
-        lanes = [clamped, lenient, x.clean, x.halfway]
-        if quantized.dtype != clamped.dtype:
+        x, rounding = self._read(self.layers.rounded[dq]), self._roundings[dq]
+        quantized = rounding.round(x.quantized) if rounding.is_plain else self._apply(dq, QUANTIZED)
+        lanes = [*rounding.clamp(x.clamped, x.lenient, x.clean), x.clean, x.halfway]
+        if quantized.dtype != x.clean.dtype:
             lanes = [lane.to(quantized.dtype) for lane in lanes]
         return Lanes(quantized, lanes[0], lanes[1], lanes[2], lanes[3], x.weighted)
 
 
-def _bounds(encoding: Encoding, dtype: torch.dtype) -> list[Any]:
-    """The least and the greatest real value that an encoding holds."""
-    limit, bounds = torch.finfo(dtype).max, []
-    for end in encoding.quant_min, encoding.quant_max:
-        bound: Any = (end - encoding.zero_point * 1.0) * encoding.scale
-        for dim, size in enumerate(encoding.block):
-            bound = bound.repeat_interleave(size or 1, dim).to(dtype)
-        bounds.append(bound if encoding.block else min(max(bound, -limit), limit))
-    return bounds
+def _quantized_only(layers: Layers) -> set[Node]:
+    """What the other lanes do without: each Q, what chooses its parameters, and assertions."""
+    found: set[Node] = set()
+    needed = {*layers.rounded, *layers.rounded.values()}
+    for node in reversed(layers.nodes):
+        if (
+            node not in needed
+            and not writes(node)
+            and all(n in found or n in layers.rounded for n in node.users)
+        ):
+            found.add(node)
+    return found
 
 
-def _within(x: Tensor, low: Any, high: Any) -> bool:
-    if isinstance(low, Tensor) or not x.numel():
-        return False
-    least, greatest = map(float, torch.aminmax(x))
-    return bool(low <= least and greatest <= high)
+def _linear_input(node: Node, weights: Container[Node]) -> Node | None:
+    """The one operand of a costly op that is linear in it."""
+    if not is_a(node, "aten.convolution", "aten.linear", "aten.addmm", "aten.matmul", "aten.mm"):
+        return None
+    inputs = [source for source in operands(node) if source not in weights]
+    return inputs[0] if len(inputs) == 1 else None
 
 
 def _same(value: Any) -> Lanes:

@@ -14,7 +14,7 @@ from qpasses.calibration.graphs import writes
 
 
 class Call(NamedTuple):
-    """A module's call, numbered from 1. An op that the root runs itself is named after its node."""
+    """A module's or a torch function's call, numbered from 1. An op that the root runs itself is named after its node."""
 
     name: str
     number: int = 0
@@ -44,8 +44,15 @@ class Calls:
         self.paths: dict[Call, str] = {}
         """The name by which each call reached its module, which is the one that `overrides` matches."""
         self.stacks: dict[Node, tuple[Call, ...]] = {}
+        self.functions: Counter[str] = Counter()
+        """How often the model called each torch function, as far as the graph shows."""
         known: dict[str, Call] = {}
+        results: dict[Call, Node] = {}
         for node in nodes:
+            label, function = node.meta.get("torch_fn") or ("", "")
+            if (number := label.rpartition("_")[2]).isdigit():
+                results[Call(function, int(number))] = node
+                self.functions[function] = max(self.functions[function], int(number))
             stack = node.meta.get("nn_module_stack") or {}
             keys = [key for key, (path, _) in stack.items() if path and "_empty_nn_module_stack" not in path]
             for key in keys:
@@ -54,6 +61,7 @@ class Calls:
                     known[key] = Call(name, self.counts[name])
                     self.paths[known[key]] = stack[key][0]
             self.stacks[node] = tuple(known[key] for key in keys)
+        self._results = {node: call for call, node in results.items()}
 
     def places(self, op: Node, readers: Iterable[Node]) -> list[Place]:
         """Where the float model may have an op's result, the surest first."""
@@ -61,8 +69,8 @@ class Calls:
         places = [Place(stack[-1], "in") for stack in others if stack and stack[-1] not in own]
         if own and any(own[-1] not in stack for stack in others):
             places.append(Place(own[-1], "out"))
-        if not places and (function := op.meta.get("torch_fn")):
-            places.append(Place(Call(function[0]), "function"))
+        if not places and op in self._results:
+            places.append(Place(self._results[op], "function"))
         return list(dict.fromkeys(places))
 
 
@@ -93,6 +101,7 @@ class Layers:
         """For the DQ of each Q/DQ pair on an activation, the Q's input."""
         self._ops = dict.fromkeys(flow.ops)
         ops = [node for node in self.nodes if node in self._ops or node.target is getitem]
+        self._annotated = set(filter(_is_annotated, self._ops))
         self.calls = Calls(ops, canonical)
         self.owner: dict[Node, Call] = {}
         self._assign_ops(ops)
@@ -101,16 +110,23 @@ class Layers:
             node: [Place.output(i)] for i, node in enumerate(program.outputs()) if isinstance(node, Node)
         }
         self.exits: dict[Node, Exit] = {}
-        for node, call in self.owner.items():
+        for node in filter(self.owner.__contains__, self.nodes):
+            call = self.owner[node]
             others = {self.owner.get(user, Call("")) for user in self._next(node)} - {call}
             # An exit gets new memory, which would cut a view off from the writes to come.
             if others and not (node in program.overwritten(program.graph) and _is_view(node)):
                 places = outputs.get(node, []) + self.calls.places(self._op(node), self._readers(node))
                 self.exits[node] = Exit(places, others)
-        self.places = {place for exit in self.exits.values() for place in exit.places}
 
     def name(self, call: Call) -> str:
         return self.calls.paths.get(call, call.name)
+
+    def kind(self, op: Node) -> str:
+        return "integer" if self.flow.is_integer(op) and self._is_chosen(self.flow.head(op)) else "float"
+
+    def is_continued(self, op: Node) -> bool:
+        """Whether more ops of an op's own layer read it."""
+        return any(self.owner.get(reader) == self.owner.get(op) for reader in self._readers(op))
 
     def _assign_ops(self, ops: list[Node]) -> None:
         stacks = self.calls.stacks
@@ -142,7 +158,15 @@ class Layers:
         if node not in self._ops or node not in self.owner:
             return False
         head = self.flow.head(node)
-        return bool(self.flow.dequantizers(head)) and not self.flow.float_operands(head)
+        return (
+            bool(self.flow.dequantizers(head))
+            and not self.flow.float_operands(head)
+            and self._is_chosen(head)
+        )
+
+    def _is_chosen(self, op: Node) -> bool:
+        """Whether the quantizer took an op. Only its annotation tells that from a float op between two others."""
+        return not self._annotated or op in self._annotated or not self.flow.is_float(op)
 
     def _op(self, node: Node) -> Node:
         """The op whose result a node holds, rounded or not."""
@@ -161,6 +185,13 @@ class Layers:
         return [
             n for user in self._next(node) for n in (self._readers(user) if user in self.rounded else [user])
         ]
+
+
+def _is_annotated(node: Node) -> bool:
+    annotation = node.meta.get("quantization_annotation")
+    return annotation is not None and any(
+        [annotation.output_qspec, *(annotation.input_qspec_map or {}).values()]
+    )
 
 
 def _is_view(node: Any) -> bool:

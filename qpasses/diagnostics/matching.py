@@ -13,6 +13,10 @@ UNLIKE = 0.5
 """The noise-to-signal ratio, 3 dB, past which two tensors have little in common."""
 _SAME = 1e-3
 """What two spellings of one float computation may differ by, in bfloat16 too."""
+_UNSCALED = 1e-4
+"""A layer this near its float self was not rescaled."""
+_MASK = 1e4
+"""The least that models use as a mask."""
 HUGE = 1e30
 """Only a mask is as large."""
 
@@ -20,6 +24,7 @@ HUGE = 1e30
 class Match(NamedTuple):
     reference: Tensor
     residual: Tensor
+    signal: float
     noise: float
 
 
@@ -38,19 +43,24 @@ def find_match(name: str, exit: Exit, snapshots: Snapshots, clean: Tensor, weigh
     candidates = _candidates(name, exit, snapshots, clean)
     if not candidates:
         return None
-    signal = energy(clean)
-    matches = {snapshot: _match(snapshot, clean, signal, len(exit.readers) == 1) for snapshot in candidates}
+    matches = {}
+    for snapshot, certain in candidates.items():
+        matches[snapshot] = match = _match(snapshot, clean, len(exit.readers) == 1)
+        if certain and match.noise <= _SAME * match.signal:
+            break
     best = min(matches, key=lambda snapshot: matches[snapshot].noise)
+    _, _, signal, noise = matches[best]
     sure = next((snapshot for snapshot, certain in candidates.items() if certain), None)
-    if matches[best].noise <= (UNLIKE if weighted else _SAME) * signal:
-        if best.unmatched_reader and sure and matches[sure].noise > 4 * matches[best].noise + _SAME * signal:
+    if noise <= (UNLIKE if weighted else _SAME) * signal:
+        if best.unmatched_reader and sure and matches[sure].noise > 4 * noise + _SAME * signal:
             raise parting(
                 best.unmatched_reader, f"the float one runs it after {name!r}, and the other does not"
             )
         return matches[best]
-    if sure and not weighted:
+    # A decomposition may stop short of its function's result, so that place proves nothing.
+    if sure and not weighted and exit.places[0].side != "function":
         raise parting(name, "it has no weights, yet the two give different results for the same input")
-    return matches[sure] if sure else None
+    return matches[sure] if sure and weighted else None
 
 
 def _candidates(name: str, exit: Exit, snapshots: Snapshots, clean: Tensor) -> dict[Snapshot, bool]:
@@ -65,24 +75,29 @@ def _candidates(name: str, exit: Exit, snapshots: Snapshots, clean: Tensor) -> d
         for snapshot in fitting:
             folded = snapshot.folded if place.side != "in" else None
             for candidate in filter(None, (folded, snapshot)):
-                certain = len(fitting) == 1 and place.side != "function"
-                candidates[candidate] = certain or candidates.get(candidate, False)
+                candidates[candidate] = len(fitting) == 1 or candidates.get(candidate, False)
     return candidates
 
 
-def _match(snapshot: Snapshot, clean: Tensor, signal: float, has_one_reader: bool) -> Match:
-    reference = snapshot.tensor.to(clean.dtype)
-    if snapshot.rows and has_one_reader:
-        reference = _rescaled(reference, clean, snapshot.rows, snapshot.centered)
-    if reference.stride() != clean.stride():  # The views that follow may depend on them.
+def _match(snapshot: Snapshot, clean: Tensor, has_one_reader: bool) -> Match:
+    match = _against(snapshot.tensor, clean)
+    if snapshot.rows and has_one_reader and match.noise > _UNSCALED * match.signal:
+        match = _against(_rescaled(match.reference, clean, snapshot.rows, snapshot.centered), clean)
+    if match.noise > max(_SAME * match.signal, _MASK**2 / 2):
+        # Quantizers shrink masks, to the same effect.
+        limit = (10 * clean.float().abs()).clamp(_MASK, HUGE)
+        match = _against(match.reference.where(match.reference.abs() < limit, clean), clean)
+    return match
+
+
+def _against(reference: Tensor, clean: Tensor) -> Match:
+    # The views that follow may depend on the strides.
+    if reference.dtype != clean.dtype or reference.stride() != clean.stride():
         reference = torch.empty_like(clean).copy_(reference)
     residual = clean - reference
-    if (noise := energy(residual)) > _SAME * signal and noise > 1e7:
-        # Quantizers shrink masks, to the same effect.
-        masked = ~(reference.abs() < (10 * clean.abs()).clamp(1e4, min(HUGE, torch.finfo(clean.dtype).max)))
-        reference, residual = clean.where(masked, reference), residual.masked_fill(masked, 0)
-        noise = energy(residual)
-    return Match(reference, residual, noise)
+    if (signal := energy(reference)) > HUGE:
+        residual.masked_fill_(clean == reference, 0)  # Equal infinities.
+    return Match(reference, residual, signal, energy(residual))
 
 
 def _rescaled(reference: Tensor, clean: Tensor, rows: tuple[int, ...], centered: bool) -> Tensor:

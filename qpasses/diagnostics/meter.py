@@ -12,7 +12,7 @@ A layer's part of |d|^2 is then (J^T d) . e, and one backward pass from d gives 
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from qpasses.diagnostics.lanes import Lanes, graft
-from qpasses.diagnostics.layers import Layers
+from qpasses.diagnostics.layers import Layers, Place
 from qpasses.diagnostics.matching import HUGE, energy, find_match
 from qpasses.diagnostics.reference import Snapshots
 
@@ -48,6 +48,9 @@ class Meter:
         self.outputs: dict[int, Tally] = defaultdict(Tally)
         self.traced = True
         """Whether `harm` is known."""
+        self.places = _places(layers, layers.exits)
+        """Where the next batch needs the float model's tensors, each with the last exit to need it."""
+        self._weighted: set[Node] = set()
         self._last: Lanes | None = None
 
     def leave(self, snapshots: Snapshots, node: Node, lanes: Lanes) -> Lanes:
@@ -57,9 +60,14 @@ class Meter:
             return Lanes.of(quantized, clean, clean if isinstance(clean, Tensor) else stem, weighted)
         name = self.layers.name(self.layers.owner[node])
         tally, errors = self.tallies[name], []
-        match = find_match(name, self.layers.exits[node], snapshots, clean, weighted is not None)
-        clean = match.reference if match else clean
-        signal = energy(clean)
+        exit = self.layers.exits[node]
+        match = find_match(name, exit, snapshots, clean, weighted is not None)
+        for place in exit.places:
+            if self.places.get(place) is node:
+                snapshots.pop(place, None)
+        clean, signal = (match.reference, match.signal) if match else (clean, energy(clean))
+        if weighted:
+            self._weighted.add(node)
         if match and weighted:
             suspect = self.tallies[self.layers.name(weighted)]
             suspect.weights += match.noise
@@ -70,13 +78,16 @@ class Meter:
             lane.shape == clean.shape for lane in lanes[:3]
         ):  # Unless shapes that follow the data have parted.
             halfway = _measure(tally, lanes, clean, signal, errors)
-        halfway = graft(halfway, stem)
-        halfway.register_hook(partial(_blame, errors))
+        halfway = graft(halfway, stem) if errors or stem.requires_grad else halfway
+        if errors:
+            halfway.register_hook(partial(_blame, errors))
         self._last = Lanes.of(quantized, clean, halfway, None if match else weighted)
         return self._last
 
     def finish(self, outputs: Sequence[Lanes], expected: Sequence[Any]) -> None:
         """Measures the outputs, and traces their error back to the layers."""
+        # Layers without weights have now been seen to agree.
+        self.places = _places(self.layers, self._weighted)
         seeds = []
         for position, (lanes, exact) in enumerate(zip(outputs, expected, strict=True)):
             if isinstance(exact, Tensor):
@@ -90,7 +101,7 @@ class Meter:
                 seeds.append((lanes.halfway, error, tally.signal))
         seeds = [seed for seed in seeds if seed[0].requires_grad and seed[0].shape == seed[1].shape]
         last, self._last = self._last, None
-        if not seeds and last and last.quantized.shape == last.clean.shape:
+        if not seeds and last and last.halfway.requires_grad and last.quantized.shape == last.clean.shape:
             # The outputs are classes or indices, so go by the last floats before them.
             seeds = [(last.halfway, last.quantized - last.clean, 1.0)]
         # Each output counts by its own noise-to-signal ratio, however small its values.
@@ -102,6 +113,10 @@ class Meter:
             torch.autograd.backward([x for x, _, _ in seeds], gradients)
         except RuntimeError:  # An op has no derivative.
             self.traced = False
+
+
+def _places(layers: Layers, exits: Collection[Node]) -> dict[Place, Node]:
+    return {place: node for node, exit in layers.exits.items() if node in exits for place in exit.places}
 
 
 def _measure(
@@ -122,7 +137,7 @@ def _measure(
         if errors and errors[0][0] is tally:  # One tensor less to keep until the backward pass.
             added += errors.pop()[1]
         errors.append((tally, added))
-    return torch.add(clean, drift, alpha=0.5, out=torch.empty_like(clean))
+    return torch.add(clean, drift, alpha=0.5, out=drift)
 
 
 def _unmasked(reference: Tensor, *others: Tensor) -> list[Tensor]:

@@ -56,7 +56,7 @@ class Run(NamedTuple):
     outputs: list[Any]
     snapshots: Snapshots
     calls: Counter[str]
-    """How often each module ran."""
+    """How often each module and torch function ran."""
 
 
 def parting(name: str, how: str) -> QPassesError:
@@ -69,8 +69,6 @@ class _Recorder(TorchFunctionMode):
         self.wanted = wanted
         self.snapshots: Snapshots = defaultdict(list)
         self.calls: Counter[str] = Counter()
-        self._functions: Counter[Any] = Counter()
-        self._wanted_functions = {place.call.name: place for place in wanted if place.side == "function"}
         self._latest: Any = WeakIdKeyDictionary()
 
     def record(self, place: Place, value: Any) -> None:
@@ -99,9 +97,8 @@ class _Recorder(TorchFunctionMode):
         name = getattr(func, "__name__", "").partition(".")[0]
         known = self.known(args) if name in _ROWS or name in _RECTIFIERS or name == "batch_norm" else None
         result = func(*args, **(kwargs or {}))
-        self._functions[func] += 1
-        if place := self._wanted_functions.get(f"{name}_{self._functions[func]}"):  # As in meta["torch_fn"].
-            self.record(place, result)
+        self.calls[function := f"{type(func).__name__}.{name}"] += 1  # As in meta["torch_fn"].
+        self.record(Place(Call(function, self.calls[function]), "function"), result)
         if known and name == "batch_norm":
             known.folded = self._snapshot(result)
         elif known and name in _RECTIFIERS:
@@ -175,7 +172,7 @@ class Reference:
         recorder = self._recorder = _Recorder(wanted)
         model: Any = self.model
         if self._graph_calls:
-            recorder.calls = self._graph_calls.counts
+            recorder.calls = self._graph_calls.counts + self._graph_calls.functions
             model = partial(_Watched(model, self._graph_calls, recorder).run, enable_io_processing=False)
             batch = Batch(tuple(inputs), {})
         args, kwargs = pytree.tree_map_only(

@@ -10,6 +10,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
 import qpasses as qp
+from examples import fix_worst_layer
 from qpasses.analysis import module_path
 from qpasses.calibration.graphs import stored
 from tests.calibration.nets import Block, noise, photos, resnet18
@@ -388,3 +389,9 @@ class TestBadInput:
             report.worst(-1)
         with pytest.raises(qp.QPassesError, match="Did you mean 'head'"):
             report["haed"]
+
+
+def test_the_example_recovers_its_accuracy_with_one_override():
+    in_float, quantized, mended = fix_worst_layer.main()
+    assert quantized < in_float - 0.05
+    assert mended >= in_float - 0.005

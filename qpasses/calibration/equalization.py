@@ -18,8 +18,10 @@ from qpasses.calibration.rounding import InputMoments
 from qpasses.calibration.sampling import Extents
 from qpasses.passes.norms.reading import Norm
 
-_LEAST_PEAK = 16.0
+_LEAST_WIDE_PEAK = 16.0
 """Arm's 16-bit observers give no range below 8."""
+_NARROW_PEAK = 3.0
+"""Samsung's quantizer gives a value, its square and its reciprocal one encoding, so they must be alike."""
 _CREST = 4.0
 """A usual group's peak, in deviations."""
 
@@ -31,8 +33,11 @@ class Producer:
     layer: Layer
     moments: InputMoments | None
 
-    def equalize(self, norm: Norm, seen: Extents) -> tuple[Norm, Extents]:
-        """Rescales the layer. Gives the norm that then computes what the old one did, and its input."""
+    def equalize(self, norm: Norm, seen: Extents, wide: bool) -> tuple[Norm, Extents]:
+        """Rescales the layer. Gives the norm that then computes what the old one did, and its input.
+
+        `wide` says that the backend has 16-bit activations.
+        """
         layer = self.layer
         shift = seen.mean.mean(0) * bool(layer.bias and norm.input is layer.node)
         # Loud samples set the range, but the loudest alone would be a noisy guide.
@@ -41,8 +46,8 @@ class Producer:
         # A group that never moved may yet wake up, as loud as any.
         movement = seen.high.std(0) + seen.low.std(0) if len(seen.high) > 1 else (seen.high - seen.low)[0]
         silent = movement <= 1e-6 * peak
-        gain = max(float(size.max()), _LEAST_PEAK) / torch.where(silent, size.max(), size)
-        gain = gain.nan_to_num(1, posinf=1)
+        target = max(float(size.max()), _LEAST_WIDE_PEAK) if wide else _NARROW_PEAK
+        gain = (target / torch.where(silent, size.max(), size)).nan_to_num(1, posinf=1)
 
         weight = stored(layer.weight).detach()
         weight = self.moments.rounded(weight) if self.moments else weight

@@ -85,10 +85,10 @@ class NormQuantizer(Quantizer):  # type: ignore[misc]
         watched = [n for n in norms if n.node in producers or (n.node in precise and is_static(n))]
         probes = {p.layer.node: p.moments.observe for p in producers.values() if p.moments}
         seen = sample(program.module, watched, probes, self.batches)
-        for node in producers.keys() & seen.keys():
-            quantized[node], seen[node] = producers[node].equalize(quantized[node], seen[node])
-
         wide = wide_spec(self.table)
+        for node in producers.keys() & seen.keys():
+            quantized[node], seen[node] = producers[node].equalize(quantized[node], seen[node], bool(wide))
+
         for norm in reversed(norms):  # One norm may be the input of the next.
             node = norm.node
             build = NormBuilder(program, quantized.get(node, norm), self.table)
@@ -108,7 +108,7 @@ def _is_calibrated(spec: Any) -> bool:
 def _rehearse(module: GraphModule, quantizer: Quantizer, norms: dict[Node, Node]) -> dict[Node, Any]:
     """The spec that a quantizer would give each norm's input and each layer's weight.
 
-    It annotates a copy of the graph in which each norm is a product, since quantizers know no norms.
+    It annotates a copy of the graph in which each norm is an `rsqrt`, since quantizers know no norms.
     """
     graph = Graph()
     copies: dict[Node, Node] = {}
@@ -121,7 +121,7 @@ def _rehearse(module: GraphModule, quantizer: Quantizer, norms: dict[Node, Node]
         copy.meta["custom"] = dict(node.meta.get("custom", {}))  # Quantizers write into it.
         if source := norms.get(node):
             operands[node] = copies[source]
-            copy.target, copy.args, copy.kwargs = torch.ops.aten.mul.Tensor, (copies[source],) * 2, {}
+            copy.target, copy.args, copy.kwargs = torch.ops.aten.rsqrt.default, (copies[source],), {}
             copy.meta["val"] = source.meta.get("val")
         elif layer := as_layer(node):
             operands[node] = copies[layer.weight]

@@ -136,6 +136,11 @@ def test_a_backend_without_16_bits_gets_none(tmp_path):
     assert sqnr(model(x / 3), quantized(x / 3)) > 23
 
 
+def test_a_quantizer_that_gives_the_whole_norm_one_encoding():
+    model, (x, *batches) = conv_norm(spread=16, trained=True), noise(5, 4, 8, 12, 12)
+    assert sqnr(model(x), qp.quantize(model, batches, "exynos")(x)) > 24
+
+
 def test_a_norm_overridden_to_float_stays_whole():
     quantized = qp.quantize(conv_norm(), noise(2, 1, 8, 8, 8), "tosa", overrides={nn.GroupNorm: "float"})
     assert quantized.graph.find_nodes(op="call_function", target=torch.ops.aten.group_norm.default)

@@ -15,14 +15,15 @@ from tests.calibration.stock import outputs, stock
 from tests.diagnostics.damage import CAUSES, damaged, quantized_layers
 
 BOTH = "running both models"
+# Not getrusage, whose peak a child inherits from its parent.
 PEAK_MEMORY = """
-import resource, sys, torch, qpasses as qp
+import re, torch, qpasses as qp
 model = torch.nn.Sequential(*(torch.nn.Conv2d(16, 16, 3, padding=1) for _ in range(8)))
 data = lambda count: (torch.randn(2, 16, 64, 64) for _ in range(count))
 quantized = qp.quantize(model, data(1), "generic")
 for count in 10, 100:
     qp.compare(model, quantized, data(count))
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+    print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024)
 """
 
 
@@ -36,7 +37,7 @@ def cost(case, model, quantized, batches) -> Figure:
 
 
 def ranking(case, model, quantized, batches) -> Figure:
-    """A fault in each layer in turn. One counts if it doubles the error, and so is the worst by any account."""
+    """A fault in each layer in turn. One counts if it doubles the error, and so is plainly the worst."""
     healthy = qp.compare(model, quantized, batches).sqnr
     ours, by_drop = [], []
     for node, fault in zip(quantized_layers(quantized), cycle(CAUSES)):

@@ -1,4 +1,4 @@
-"""What `compare` reports. Every figure is a signal-to-noise ratio in dB, and infinite where there is no noise."""
+"""What `compare` reports. Figures are signal-to-noise ratios in dB, infinite where there is no noise."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -98,12 +98,12 @@ class CompareReport(Report):
         sizes = count(len(self.layers), "layer"), count(self.batches, "batch", "batches")
         yield f"{sizes[0]}, over {sizes[1]}. Figures are SQNR in dB: higher is better."
         for layer in harmful[:1]:
-            yield f"{layer.name} causes {layer.harm:.0%} of the error. {_ADVICE.get(layer.cause or '', '')}"
+            yield f"Layer {layer.name} causes {layer.harm:.0%} of the error. {_ADVICE.get(layer.cause or '', '')}"
         if not self.traced:
-            yield "An op has no derivative, so the layers are ranked by their own error and not by its effect."
+            yield "An op has no derivative, so layers are ranked by their own error, not by its effect."
         if len(self.outputs) > 1:
             yield Listing("Outputs", [Column("Output"), Column("SQNR", _DB)], list(self.outputs.items()), 10)
-        series = {
+        series: dict[str, list[float | None]] = {
             "At each layer's output": [layer.sqnr for layer in self.layers],
             "From its own error alone": [layer.added if layer.cause else None for layer in self.layers],
         }

@@ -36,7 +36,7 @@ def compare(
     Args:
         model: The float model, which runs as in eval mode. Neither model is changed.
         quantized: What `quantize` or `convert_pt2e` made of it, or an export of that.
-        batches: Tensors, tuples of arguments or dicts of keyword arguments. They are read once, one at a time.
+        batches: Tensors, tuples of arguments or dicts of keyword arguments. They are read once.
     """
     if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise QPassesError(f"`model` must be a Module or an ExportedProgram, not {type(model).__name__}.")

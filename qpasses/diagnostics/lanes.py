@@ -6,12 +6,12 @@
     clean       no activation is quantized anywhere
     halfway     between clean and quantized, for autograd: the slope there best links the two
 
-So a layer answers for the clipping that exact inputs would meet, and not for what an earlier fault drives it to.
+So a layer answers for the clipping that exact inputs would meet, not for what an earlier fault drives it to.
 The first three start alike at each layer and share a tensor until they differ. A convolution runs twice.
 """
 
 from collections.abc import Callable, Container, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -58,7 +58,7 @@ class _Graft(torch.autograd.Function):
 def graft(value: Tensor, stem: Tensor) -> Any:
     """`value`, with a gradient that goes on to `stem`."""
     if stem.requires_grad and stem.shape == value.shape:
-        return _Graft.apply(value, stem)
+        return _Graft.apply(value, stem)  # type: ignore[no-untyped-call]
     return value.detach().requires_grad_()
 
 
@@ -153,21 +153,18 @@ class Runner:
         if op in (aten.detach.default, aten.detach_.default):
             return args[0]
         if op is torch.ops.higher_order.cond:  # The op would compile its branches to differentiate them.
-            return args[1 if args[0] else 2](*args[3])
+            return cast(Any, args[1 if args[0] else 2])(*cast(Any, args[3]))
         return (self.program.module.get_submodule(op) if node.op == "call_module" else op)(*args, **kwargs)
 
     def _copy_before_write(self, node: Node, lane: int, writer: Node) -> bool:
-        """Moves a tensor and its views to new memory, in one lane, since the others and autograd share the old.
+        """Moves a tensor and its views to new memory, in one lane: the others and autograd share the old.
 
         Says whether anything will see the write other than through the writer's result.
         """
-        target = self._read(node)[lane]
+        target = cast(Tensor, self._read(node)[lane])
         storage = target.untyped_storage()
-        views = {
-            key: lanes[lane]
-            for key, lanes in self._values.items()
-            if isinstance(lanes[lane], Tensor) and lanes[lane].untyped_storage() is storage
-        }
+        live = ((key, lanes[lane]) for key, lanes in self._values.items())
+        views = {key: x for key, x in live if isinstance(x, Tensor) and x.untyped_storage() is storage}
         if all(view is target for view in views.values()):
             moved = dict.fromkeys(views, target.clone())
         else:
@@ -177,7 +174,8 @@ class Runner:
                 key: whole.as_strided(v.shape, v.stride(), v.storage_offset()) for key, v in views.items()
             }
         for key, view in moved.items():
-            self._values[key] = self._values[key]._replace(**{Lanes._fields[lane]: view})
+            lanes = self._values[key]
+            self._values[key] = Lanes._make((*lanes[:lane], view, *lanes[lane + 1 :]))
         return any(self._last_use.get(key) is not writer for key in views)
 
     def _round(self, dq: Node) -> Lanes:

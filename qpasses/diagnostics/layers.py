@@ -14,14 +14,14 @@ from qpasses.calibration.graphs import writes
 
 
 class Call(NamedTuple):
-    """A module's or a torch function's call, numbered from 1. An op that the root runs itself is named after its node."""
+    """A module's or a torch function's call, from 1. An op of the root module goes by its node's name."""
 
     name: str
     number: int = 0
 
 
 class Place(NamedTuple):
-    """Where the float model has a tensor: at a module's call, as a torch function's result, or as an output."""
+    """Where the float model has a tensor: at a module's call, a torch function's result, or an output."""
 
     call: Call
     side: Literal["in", "out", "function", "output"]
@@ -80,6 +80,8 @@ class Exit:
 
     places: list[Place]
     readers: set[Call]
+    is_result: bool
+    """Whether it is its module's last. An earlier one may be the input, after a cast that did nothing."""
 
 
 class Layers:
@@ -110,13 +112,14 @@ class Layers:
             node: [Place.output(i)] for i, node in enumerate(program.outputs()) if isinstance(node, Node)
         }
         self.exits: dict[Node, Exit] = {}
+        last = {self.calls.stacks[op][-1:]: op for op in ops if op.users}
         for node in filter(self.owner.__contains__, self.nodes):
             call = self.owner[node]
             others = {self.owner.get(user, Call("")) for user in self._next(node)} - {call}
             # An exit gets new memory, which would cut a view off from the writes to come.
             if others and not (node in program.overwritten(program.graph) and _is_view(node)):
-                places = outputs.get(node, []) + self.calls.places(self._op(node), self._readers(node))
-                self.exits[node] = Exit(places, others)
+                places = outputs.get(node, []) + self.calls.places(op := self._op(node), self._readers(node))
+                self.exits[node] = Exit(places, others, last.get(self.calls.stacks.get(op, ())[-1:]) is op)
 
     def name(self, call: Call) -> str:
         return self.calls.paths.get(call, call.name)
@@ -165,7 +168,7 @@ class Layers:
         )
 
     def _is_chosen(self, op: Node) -> bool:
-        """Whether the quantizer took an op. Only its annotation tells that from a float op between two others."""
+        """Whether the quantizer took an op. By its Q/DQ, a float op between two others looks the same."""
         return not self._annotated or op in self._annotated or not self.flow.is_float(op)
 
     def _op(self, node: Node) -> Node:

@@ -27,6 +27,10 @@ class Match(NamedTuple):
     signal: float
     noise: float
 
+    @property
+    def agrees(self) -> bool:
+        return self.noise <= _SAME * self.signal
+
 
 def energy(x: Tensor | None) -> float:
     """The sum of squares, in which NaN and infinity count as huge."""
@@ -46,7 +50,7 @@ def find_match(name: str, exit: Exit, snapshots: Snapshots, clean: Tensor, weigh
     matches = {}
     for snapshot, certain in candidates.items():
         matches[snapshot] = match = _match(snapshot, clean, len(exit.readers) == 1)
-        if certain and match.noise <= _SAME * match.signal:
+        if certain and match.agrees:
             break
     best = min(matches, key=lambda snapshot: matches[snapshot].noise)
     _, _, signal, noise = matches[best]
@@ -57,10 +61,15 @@ def find_match(name: str, exit: Exit, snapshots: Snapshots, clean: Tensor, weigh
                 best.unmatched_reader, f"the float one runs it after {name!r}, and the other does not"
             )
         return matches[best]
-    # A decomposition may stop short of its function's result, so that place proves nothing.
-    if sure and not weighted and exit.places[0].side != "function":
+    if sure is None or weighted:
+        return matches[sure] if sure else None
+    if exit.places[0].side == "function":  # A decomposition may stop short of its function's result.
+        return None
+    # A quantizer may change some values, such as those of a row that is wholly masked, but not all.
+    reference, residual, _, _ = matches[sure]
+    if (residual.abs() < _SAME * reference.abs()).sum() < 0.05 * reference.count_nonzero():
         raise parting(name, "it has no weights, yet the two give different results for the same input")
-    return matches[sure] if sure and weighted else None
+    return matches[sure]
 
 
 def _candidates(name: str, exit: Exit, snapshots: Snapshots, clean: Tensor) -> dict[Snapshot, bool]:
@@ -69,13 +78,14 @@ def _candidates(name: str, exit: Exit, snapshots: Snapshots, clean: Tensor) -> d
     for place in exit.places:
         present = snapshots.get(place, [])
         fitting = dict.fromkeys(snapshot for snapshot in present if snapshot.tensor.shape == clean.shape)
-        if len(present) == 1 and not fitting and place.side == "out" and not candidates:
+        trusted = place.side != "out" or exit.is_result
+        if trusted and len(present) == 1 and not fitting and place.side == "out" and not candidates:
             shapes = tuple(present[0].tensor.shape), tuple(clean.shape)
             raise parting(name, "it gives shape {} in the float one, and {} in the other".format(*shapes))
         for snapshot in fitting:
             folded = snapshot.folded if place.side != "in" else None
             for candidate in filter(None, (folded, snapshot)):
-                candidates[candidate] = len(fitting) == 1 or candidates.get(candidate, False)
+                candidates[candidate] = candidates.get(candidate, False) or (trusted and len(fitting) == 1)
     return candidates
 
 
@@ -101,7 +111,7 @@ def _against(reference: Tensor, clean: Tensor) -> Match:
 
 
 def _rescaled(reference: Tensor, clean: Tensor, rows: tuple[int, ...], centered: bool) -> Tensor:
-    """A norm ignores the size and the mean of each group, so a quantizer may change them in the layer before."""
+    """A norm ignores each group's size and mean, so a quantizer may change them in the layer before."""
     ours, theirs = clean.reshape(rows).float(), reference.reshape(rows).float()
     mean = torch.zeros(())
     if centered:
@@ -109,4 +119,4 @@ def _rescaled(reference: Tensor, clean: Tensor, rows: tuple[int, ...], centered:
         ours, theirs = ours - mean, theirs - theirs.mean(1, keepdim=True)
     gain = ours.norm(dim=1, keepdim=True) / theirs.norm(dim=1, keepdim=True)
     gain = gain.where(gain.isfinite() & (gain > 0), 1)
-    return (theirs * gain).add_(mean).reshape(clean.shape).to(clean.dtype)
+    return torch.mul(theirs, gain).add_(mean).reshape(clean.shape)

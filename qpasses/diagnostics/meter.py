@@ -6,7 +6,7 @@
 
 `clean` is then set back to the float model's value, so that no layer answers for another's weights.
 
-The outputs' error is d = sum(J e) over the layers' errors e, where J is the slope from a layer to the outputs.
+The outputs' error is d = sum(J e) over the layers' errors e, with J the slope from a layer to the outputs.
 A layer's part of |d|^2 is then (J^T d) . e, and one backward pass from d gives that for every layer.
 """
 
@@ -66,6 +66,8 @@ class Meter:
             if self.places.get(place) is node:
                 snapshots.pop(place, None)
         clean, signal = (match.reference, match.signal) if match else (clean, energy(clean))
+        if match and not match.agrees:
+            weighted = weighted or self.layers.owner[node]
         if weighted:
             self._weighted.add(node)
         if match and weighted:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -113,12 +113,12 @@ class _Recorder(TorchFunctionMode):
 class Reference:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
-        self._names = {module: name for name, module in model.named_modules()}
+        self._names: dict[torch.nn.Module, str] = {module: name for name, module in model.named_modules()}
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._recorder = _Recorder(())
         # Export leaves no modules to hook.
         exported = isinstance(model, GraphModule) and hasattr(model, "_in_spec")
-        self._graph_calls = Calls(model.graph.nodes) if exported else None  # type: ignore[union-attr]
+        self._graph_calls = Calls(cast(GraphModule, model).graph.nodes) if exported else None
 
     def canonical(self, path: str, kind: str) -> str:
         """The float model's first name for a module that the quantized graph runs."""

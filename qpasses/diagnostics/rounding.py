@@ -47,7 +47,7 @@ class Rounding:
         return x.mul(1 / scale).round_().clamp_(low, high).mul_(scale)
 
     def clamp(self, x: Tensor, lenient: Tensor, clean: Tensor) -> tuple[Tensor, Tensor]:
-        """`x` within bounds, and `lenient` within bounds that stretch to `clean`. Equal results are one tensor."""
+        """`x` within bounds, and `lenient` within bounds that stretch to `clean`."""
         if not self.bounds or not x.numel():
             return x, lenient
         low, high = self.bounds

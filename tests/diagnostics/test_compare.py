@@ -206,6 +206,7 @@ GRAPHS = {
     "state": keeps_state,
     "mask": masks_attention,
     "split": lambda m, x: m.c(torch.cat(m.b(m.a(x)).chunk(2, 1)[::-1], 1)),
+    "cast": lambda m, x: m.c((y := m.b(m.a(x))) + m.norm(y)),
     "detach": lambda m, x: m.c(m.b(m.a(x)).detach()),
     "argmax": lambda m, x: m.c(m.b(m.a(x))).argmax(1),
     "unused": lambda m, x: (m.softmax(y := m.b(m.a(x))), m.c(y))[1],
@@ -217,7 +218,7 @@ class TestGraphs:
     @pytest.mark.parametrize("name", GRAPHS)
     def test_unusual_dataflow(self, name):
         model = Net(GRAPHS[name], softmax=nn.Softmax(1), **{key: nn.Linear(8, 8) for key in "abc"})
-        model.alias = model.a
+        model.alias, model.norm = model.a, Net(lambda _, x: x.to(torch.float32).tanh())
         model.register_buffer("total", torch.zeros(8, 8))
         quantized, batches = qp.quantize(model, noise(16, 8, 8), "generic"), noise(3, 8, 8)
         before = copy.deepcopy([model.state_dict(), quantized.state_dict(), batches])
@@ -259,6 +260,14 @@ class TestGraphs:
         assert report.sqnr == pytest.approx(accuracy(model, quantized, batches), abs=0.01)
         assert own_weights_are_fine(report)
         assert {"self_attn", "linear1", "norm2"} <= {layer.name for layer in report}
+
+    def test_a_wholly_masked_row_is_an_error_of_its_layer_and_no_parting(self):
+        def forward(m, x):
+            return m.c(m.softmax(m.a(x) + torch.full((8, 8), torch.finfo(x.dtype).min).triu()))
+
+        model = Net(forward, softmax=nn.Softmax(1), a=nn.Linear(8, 8), c=nn.Linear(8, 8))
+        report = qp.compare(model, qp.quantize(model, noise(8, 8, 8), "generic"), noise(2, 8, 8))
+        assert report["softmax"].weights < 30 < report["c"].weights
 
     def test_an_op_with_no_derivative(self):
         model = Net(

@@ -34,8 +34,8 @@ from tests.calibration.stock import Xnnpack, delegated_share, outputs, stock, to
 from tests.oracles import Tosa, as_inputs, sqnr, vela
 
 SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")
-LAYERS = 4
-"""Of the language model's thirty, since lowering takes seconds for each."""
+LAYERS = 2
+"""How much of each transformer is used, since lowering takes up to twenty seconds a layer."""
 WORDS = " ".join(topics.values()).split()
 
 
@@ -135,7 +135,7 @@ def in_samsung_passes(quantized, example):
 
 
 def images():
-    model, batches, fresh = resnet18(), photos(16, seed=0), photos(48, seed=1)
+    model, batches, fresh = resnet18(), photos(16, seed=0), photos(32, seed=1)
     backends = [
         ("XNNPACK runtime, int8 IO", "xnnpack", in_xnnpack_with_integer_io),
         ("Ethos-U55, Vela and the Q/DQ graph", "ethos-u55", in_vela("ethos-u55-128")),
@@ -178,15 +178,23 @@ def speech():
         texts = (" ".join(map(transcript, side)) for side in (expected, actual))
         return 100 * SequenceMatcher(None, *texts, autojunk=False).ratio()
 
-    *batches, first, second = clips(24_000)
-    common = whole.wav2vec2.feature_extractor, batches, [first, second]
+    # The reference model is slow, so it gets one short clip.
+    model, short, long = whole.wav2vec2.feature_extractor, clips(8_000), clips(32_000)
     return [
         *beside_stock(
-            "wav2vec2 features, TOSA reference model", *common, "tosa", in_tosa, agreement=same_text
+            "wav2vec2 features, TOSA reference model",
+            model,
+            short[4::3],
+            short[2:3],
+            "tosa",
+            in_tosa,
+            agreement=same_text,
         ),
         *beside_stock(
             "wav2vec2 features, Ethos-U85, Vela and the Q/DQ graph",
-            *common,
+            model,
+            long[3:],
+            long[:3],
             "ethos-u85",
             in_vela("ethos-u85-128"),
             agreement=same_text,
@@ -197,10 +205,10 @@ def speech():
 def sentences():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model, tokenizer = (
-        First(transformers.AutoModel.from_pretrained(name)),
+        First(transformers.AutoModel.from_pretrained(name, num_hidden_layers=LAYERS)),
         transformers.AutoTokenizer.from_pretrained(name),
     )
-    texts = [" ".join(WORDS[200 * i :][: 6 + i % 8]) for i in range(22)]
+    texts = [" ".join(WORDS[200 * i :][: 6 + i % 8]) for i in range(19)]
     tokens = tokenizer(texts, padding="max_length", max_length=24, truncation=True, return_tensors="pt")
     batches = list(zip(tokens.input_ids.split(1), tokens.attention_mask.split(1), strict=True))
 
@@ -218,7 +226,7 @@ def sentences():
         figure
         for scheme in ("a8w8", "a16w8")
         for figure in beside_stock(
-            f"MiniLM, {scheme}, TOSA reference model",
+            f"MiniLM, {LAYERS} layers, {scheme}, TOSA reference model",
             model,
             batches[:16],
             batches[16:],

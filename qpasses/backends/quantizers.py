@@ -89,6 +89,9 @@ def _arm(schemes: Schemes, scheme_of: SchemeOf) -> Quantizer:
                 _separate_convolutions(transformed, lambda node: scheme_of(node) in wide)
             return transformed
 
+        def validate(self, model: GraphModule) -> None:
+            """Arm checks only for mixed devices, and takes a symbolic size for one."""
+
     makers = {
         "int8/int8": arm.get_symmetric_quantization_config,
         "int8/int4": partial(arm.get_symmetric_a8w4_quantization_config, is_qat=False),

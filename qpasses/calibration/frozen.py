@@ -5,10 +5,12 @@ The integers and their DQ go back in once the graph is converted.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from qpasses import kernels
 from qpasses.calibration.graphs import FROZEN, add_constant, layers, stored
 from qpasses.calibration.observers import symmetric_scales
 from qpasses.calibration.overrides import Choices, leave_alone
@@ -79,7 +81,8 @@ def round_in_groups(module: GraphModule, choices: Choices) -> None:
             continue
         spec, weight = choices.table.scheme(name).weight, stored(layer.weight)
         groups, rest = divmod(weight.shape[-1], spec.group_size)
-        if "group" in spec.granularity and spec.symmetric and weight.dim() == 2 and groups > 1 and not rest:
+        grouped = "group" in spec.granularity and spec.symmetric and spec.storage == torch.int8
+        if grouped and weight.dim() == 2 and groups > 1 and not rest:
             layer.weight.meta[FROZEN] = _round(weight, spec, choices.table)
 
 
@@ -94,7 +97,8 @@ def _round(weight: torch.Tensor, spec: Spec, table: Table) -> Frozen:
         scale = (scale / unit).round().clamp(min=1) * unit
     else:
         scale = scale.bfloat16().float()
-    integers = (groups / scale.reshape(-1, 1)).round_().clamp_(spec.quant_min, spec.quant_max)
+    limits: Any = {"quant_min": spec.quant_min, "quant_max": spec.quant_max}
+    integers = kernels.quantize(weight.float(), scale, layout="plain", granularity="group", **limits).data
     encoding = Encoding(
         spec.storage,
         spec.quant_min,
@@ -107,7 +111,7 @@ def _round(weight: torch.Tensor, spec: Spec, table: Table) -> Frozen:
     family = FAMILIES["affine" if "affine" in table.families else "per_channel_group"]
     conversion = Conversion.spell(family.dequantize, encoding, weight.shape)
     assert conversion is not None
-    return Frozen(integers.to(spec.storage).reshape(weight.shape), conversion)
+    return Frozen(integers.view(torch.int8).reshape(weight.shape), conversion)
 
 
 def restore_weights(module: GraphModule) -> None:

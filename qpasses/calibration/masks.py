@@ -160,9 +160,8 @@ def _is_temperature(node: Node) -> bool:
     users = list(node.users)
     while users and is_a(users[0], *MOVES):
         users = list(users[0].users)
-    return not any(is_a(user, "aten.add", "aten.sub") for user in users) or any(
-        is_a(u, "aten.amax") for u in users
-    )
+    added = any(is_a(user, "aten.add", "aten.sub") for user in users)
+    return not added or any(is_a(user, "aten.amax") for user in users)
 
 
 def _tame(node: Node) -> None:

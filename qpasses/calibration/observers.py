@@ -16,6 +16,7 @@ from torchao.quantization.pt2e.observer import ObserverBase, UniformQuantization
 Array = npt.NDArray[Any]
 QParams = tuple[torch.Tensor, torch.Tensor]
 
+SYMMETRIC = torch.per_tensor_symmetric, torch.per_channel_symmetric
 TAIL_SIZE = 4096
 HUGE = 1e30
 """Values past this stand for infinity. They saturate, and do not count towards a range."""
@@ -48,10 +49,11 @@ class Tail:
     def peak(self) -> float:
         return float(self.values.max(initial=0))
 
-    def limits(self, copies: int, caution: float, bound: float) -> tuple[Array, Array]:
+    def limits(self, copies: int, caution: float, headroom: float, bound: float) -> tuple[Array, Array]:
         """Places to clip, and the squared error that each gives on as much fresh data as was seen.
 
-        Each value was seen `copies` times. Clipping at `bound` costs nothing.
+        Each value was seen `copies` times. No limit passes the peak by more than `headroom` times the peak.
+        Clipping at `bound` costs nothing.
         """
         values = np.sort(self.values)[::-1].astype(np.float64)
         if values.size < 2:
@@ -64,7 +66,7 @@ class Tail:
         above = np.searchsorted(-values, -inside)
         sums, squares = (np.concatenate([[0], np.cumsum(values**power)])[above] for power in (1, 2))
         seen = squares - 2 * inside * sums + above * inside**2
-        beyond = np.minimum(np.linspace(0, 12, 49), 3 * values[0] / decay)
+        beyond = np.minimum(np.linspace(0, 12, 49), headroom * values[0] / decay)
         unseen = np.concatenate(
             [(values[0] - inside + decay) ** 2 + decay**2, 2 * decay**2 * np.exp(-beyond)]
         )
@@ -86,7 +88,7 @@ class _Observer(UniformQuantizationObserverBase):  # type: ignore[misc]
 
     @property
     def symmetric(self) -> bool:
-        return self.qscheme in (torch.per_tensor_symmetric, torch.per_channel_symmetric)
+        return self.qscheme in SYMMETRIC
 
 
 class RangeObserver(_Observer):
@@ -94,7 +96,7 @@ class RangeObserver(_Observer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._vendor_floor = float(self.eps)
+        self.vendor_floor = float(self.eps)
         if self.levels > 255:  # Some vendors' least 16-bit scale wastes most bits of a small tensor.
             self.eps.clamp_(max=2.0**-20)
         self.below, self.above = Tail(), Tail()
@@ -139,8 +141,8 @@ class RangeObserver(_Observer):
         self._qparams = None
 
     def coarsen(self, scale: float) -> None:
-        """Asks for at least this scale, though for no more than the vendor's least."""
-        self.eps.clamp_(min=min(scale, self._vendor_floor))
+        """Asks for at least this scale."""
+        self.eps.clamp_(min=scale)
         self._qparams = None
 
     def bounds(self) -> tuple[float, float]:
@@ -149,8 +151,9 @@ class RangeObserver(_Observer):
         # Most tails decay faster than exponentially. With levels to spare, though, headroom is almost free.
         levels = min(self.levels, TABLE_LEVELS) if self.indexes_table else self.levels
         caution = 0.55 if self.levels <= 255 else 1.0 if self.indexes_table else 3.0
-        lows, low_errors = self.below.limits(self.copies, caution, -self.floor)
-        highs, high_errors = self.above.limits(self.copies, caution, self.ceiling)
+        headroom = 1.0 if self.levels <= 255 else 0.5  # A norm that follows amplifies the lost bits.
+        lows, low_errors = self.below.limits(self.copies, caution, headroom, -self.floor)
+        highs, high_errors = self.above.limits(self.copies, caution, headroom, self.ceiling)
         width = 2 * np.maximum(lows[:, None], highs) if self.symmetric else lows[:, None] + highs
         rounding = self.count / 12 * (width / levels) ** 2
         weight = 1.0 if self.below.peak else RECTIFIED_CLIPPING

@@ -1,6 +1,8 @@
 """Export, annotate, calibrate and convert, in one call."""
 
-from collections.abc import Iterable, Sized
+import warnings
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
@@ -23,7 +25,7 @@ from qpasses.calibration.refine import Refined
 from qpasses.calibration.simplify import products_to_linears, simplify_layers
 from qpasses.calibration.table_quantizer import TableQuantizer
 from qpasses.errors import QPassesError
-from qpasses.ir import Encoding
+from qpasses.ir import Encoding, qdq_row
 from qpasses.tables import Table, TableLike, load_table
 
 
@@ -31,8 +33,8 @@ def quantize(
     model: torch.nn.Module | ExportedProgram,
     calibration: Iterable[Any],
     table: TableLike,
-    *,
     scheme: str | None = None,
+    *,
     quantizer: Quantizer | None = None,
     dynamic_shapes: Any = None,
     overrides: Overrides | None = None,
@@ -71,15 +73,35 @@ def quantize(
         if quantizer is None:
             frozen.round_in_groups(module, choices)
         refined = Refined(_quantizer(choices, quantizer), choices, keep_observers=quantizer is not None)
-        prepared = prepare_pt2e(module, NormQuantizer(refined, table, first))
+        with _explained(table):
+            prepared = prepare_pt2e(module, NormQuantizer(refined, table, first))
         with capture.keeping_state(prepared):
             _calibrate(
                 prepared, chain(first, rest), len(calibration) if isinstance(calibration, Sized) else None
             )
         refined.finish()
-        quantized: GraphModule = convert_pt2e(prepared)
+        with _explained(table):
+            quantized: GraphModule = convert_pt2e(prepared)
         frozen.restore_weights(quantized)
+    if not any(qdq_row(node.target) for node in quantized.graph.nodes):
+        warnings.warn(
+            f"Nothing was quantized: the model has no op for scheme {choices.default!r}.", stacklevel=2
+        )
     return quantized
+
+
+@contextmanager
+def _explained(table: Table) -> Iterator[None]:
+    try:
+        yield
+    except QPassesError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error  # Pass managers wrap the error that says what went wrong.
+        raise QPassesError(
+            f"The quantizer for {table.name!r} fails on this model. Keep the op at fault in float with "
+            f"`overrides`, or rewrite it. {type(cause).__name__}: {cause}"
+        ) from error
 
 
 def _default(table: Table, scheme: str | None, arrived: list[Encoding]) -> str:

@@ -1,6 +1,7 @@
 """What `quantize` adds to any quantizer, through torchao's hooks."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,9 +19,9 @@ from qpasses.calibration.annotations import Site, owner_of, remove_specs, tensor
 from qpasses.calibration.frozen import is_dequantize
 from qpasses.calibration.graphs import FROZEN, MOVES, Layer, argument, as_layer, is_a, layers, stored
 from qpasses.calibration.masks import SoftmaxRanges
-from qpasses.calibration.observers import Probe, QParams, RangeObserver, WeightObserver
+from qpasses.calibration.observers import SYMMETRIC, RangeObserver, WeightObserver
 from qpasses.calibration.overrides import Choices
-from qpasses.calibration.weights import InputMean, LayerFit
+from qpasses.calibration.weights import FrozenWeight, InputMean, LayerFit
 from qpasses.errors import QPassesError
 from qpasses.ir import Builder, Program, qdq_row
 from qpasses.tables import FLOAT
@@ -37,6 +38,7 @@ class Refined(Quantizer):  # type: ignore[misc]
     def __init__(self, inner: Quantizer, choices: Choices, keep_observers: bool) -> None:
         self.inner, self.choices, self.keep_observers = inner, choices, keep_observers
         self._fits: list[LayerFit] = []
+        self._frozen: list[tuple[FrozenWeight, Layer, Any]] = []
         self._softmaxes: list[SoftmaxRanges] = []
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
@@ -81,6 +83,9 @@ class Refined(Quantizer):  # type: ignore[misc]
         encoding, bits = layer.weight.meta[FROZEN].conversion.encoding, self.choices.table.block_scale_bits
         channels = stored(layer.weight).shape[layer.axis]
         scale = torch.as_tensor(encoding.scale).float()
+        name = self.choices(layer.node)
+        if name != FLOAT and self.choices.table.scheme(name).weight.granularity == ("tensor",):
+            channels = scale.numel()
         if encoding.granularity in ("tensor", "channel"):
             return scale.flatten().expand(channels).contiguous()
         return scale.reshape(len(scale), -1).amax(1) / 2**bits if bits and len(scale) == channels else None
@@ -107,45 +112,34 @@ class Refined(Quantizer):  # type: ignore[misc]
             observers.update(dict.fromkeys(group, exchanged.get(observer, observer)))
             if isinstance(observer, DerivedObserverOrFakeQuantize):
                 observer.obs_or_fqs = [exchanged.get(source, source) for source in observer.obs_or_fqs]
-        self._fits += [
-            _fit(layer, observers)
-            for site, layer in weights.items()
-            if isinstance(observers.get(site), WeightObserver)
-        ]
+        for site, layer in weights.items():
+            weight, source = observers.get(site), observers.get((layer.input, layer.node))
+            if layer.bias and (layer.bias.op != "get_attr" or len(layer.bias.users) > 1):
+                layer = replace(layer, bias=None)
+            if isinstance(weight, WeightObserver):
+                self._fits.append(_fit(layer, source, weight))
+            elif isinstance(weight, FrozenWeight):
+                self._frozen.append((weight, layer, source))
         self._softmaxes.append(SoftmaxRanges(model, observers))
 
     def _for_weight(self, observer: Any, layer: Layer) -> Any:
         if FROZEN in layer.weight.meta:
-            return _FrozenWeight(self._channel_scales(layer))
+            return FrozenWeight(self._channel_scales(layer))
         per_channel = isinstance(observer, PerChannelMinMaxObserver)
         stock = type(observer) in (MinMaxObserver, PerChannelMinMaxObserver) or not self.keep_observers
-        symmetric = getattr(observer, "qscheme", None) in (
-            torch.per_tensor_symmetric,
-            torch.per_channel_symmetric,
-        )
-        if stock and symmetric and observer.quant_min < 0:
+        if stock and getattr(observer, "qscheme", None) in SYMMETRIC and observer.quant_min < 0:
             return WeightObserver.replacing(observer, ch_axis=observer.ch_axis if per_channel else None)
         return observer
 
     def finish(self) -> None:
         for softmaxes in self._softmaxes:
             softmaxes.narrow()
+        for weight, layer, source in self._frozen:
+            weight.fit_bias(layer, source)
         for fit in self._fits:
             fit.choose_scales()
         for fit in self._fits:
             fit.fit_bias()
-
-
-class _FrozenWeight(Probe):
-    """Leaves the weight as it is, and tells the bias its scales."""
-
-    def __init__(self, scale: torch.Tensor | None) -> None:
-        super().__init__()
-        self.scale = scale
-
-    def calculate_qparams(self) -> QParams:
-        assert self.scale is not None
-        return self.scale, torch.zeros_like(self.scale, dtype=torch.int64)
 
 
 def _match_index_types(module: GraphModule) -> None:
@@ -175,13 +169,9 @@ def _for_activation(stock: Any, sites: list[Site], program: Program) -> Any:
 
 
 def _is_lookup(node: Node) -> bool:
-    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_a(
-        node, "aten.gelu", "aten.softmax"
-    )
-    linear = is_a(
-        node, *MOVES, "aten.add", "aten.clamp", "aten.hardtanh", "aten.mul", "aten.relu", "aten.sub"
-    )
-    return pointwise and not linear
+    if is_a(node, *MOVES, "aten.add", "aten.clamp", "aten.hardtanh", "aten.mul", "aten.relu", "aten.sub"):
+        return False
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_a(node, "aten.gelu", "aten.softmax")
 
 
 def _known_range(node: Node, program: Program) -> tuple[float, float]:
@@ -199,11 +189,7 @@ def _known_range(node: Node, program: Program) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
-def _fit(layer: Layer, observers: dict[Site, Any]) -> LayerFit:
-    if layer.bias and (layer.bias.op != "get_attr" or len(layer.bias.users) > 1):
-        layer = Layer(layer.node, layer.input, layer.weight, None)
+def _fit(layer: Layer, source: Any, weight: WeightObserver) -> LayerFit:
     rank = stored(layer.weight).dim()
     mean = InputMean(rank - 2).attach(layer.input, layer.node) if layer.bias and rank >= 2 else None
-    source = observers.get((layer.input, layer.node))
-    static = source is not None and not getattr(source, "is_dynamic", False)
-    return LayerFit(layer, source if static else None, observers[layer.weight, layer.node], mean)
+    return LayerFit(layer, None if getattr(source, "is_dynamic", False) else source, weight, mean)

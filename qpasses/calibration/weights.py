@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
+from qpasses import kernels
 from qpasses.calibration.graphs import Layer, store, stored
-from qpasses.calibration.observers import Probe, RangeObserver, WeightObserver, symmetric_scales
+from qpasses.calibration.observers import Probe, QParams, RangeObserver, WeightObserver, symmetric_scales
+from qpasses.errors import QPassesError
 
 _BIAS_LIMIT = 2.0**30
 """Half of int32, so that the accumulator has room for the products too."""
@@ -63,7 +65,8 @@ class LayerFit:
         observer.scale = scale.clamp(min=least)
         if isinstance(self.input, RangeObserver) and self.layer.bias:
             # A 16-bit input can spare a few bits for the bias more easily than the weights can.
-            self.input.coarsen(float((self._bias_products() / observer.scale).median()))
+            wanted = float((self._bias_products() / observer.scale).median())
+            self.input.coarsen(min(wanted, self.input.vendor_floor))
 
     def fit_bias(self) -> None:
         """Widens the scales until the bias fits its integers, and takes the mean rounding error out of it."""
@@ -72,7 +75,7 @@ class LayerFit:
         if self.input is not None:
             input_scale, _ = self.input.calculate_qparams()
             self.weight.scale = torch.maximum(self.weight.scale, self._bias_products() / input_scale)
-        if self.mean and (mean := self.mean.estimate()) is not None:
+        if self.mean and self.weight.dtype == torch.int8 and (mean := self.mean.estimate()) is not None:
             bias = stored(self.layer.bias)
             store(self.layer.bias, (bias - self._mean_error(mean)).to(bias.dtype))
 
@@ -84,14 +87,38 @@ class LayerFit:
 
     def _mean_error(self, mean: torch.Tensor) -> torch.Tensor:
         weight, observer, node = stored(self.layer.weight).float(), self.weight, self.layer.node
-        scale = observer.scale.reshape(-1, *[1] * (weight.dim() - 1 - (observer.ch_axis or 0)))
-        error = (
-            (weight * (1 / scale))
-            .round_()
-            .clamp_(observer.quant_min, observer.quant_max)
-            .mul_(scale)
-            .sub_(weight)
-        )
+        scale = observer.scale if observer.ch_axis is not None else float(observer.scale)
+        layout: Any = {
+            "granularity": "tensor" if observer.ch_axis is None else "channel",
+            "axis": observer.ch_axis or 0,
+        }
+        limits: Any = {"quant_min": observer.quant_min, "quant_max": observer.quant_max}
+        integers = kernels.quantize(weight, scale, layout="plain", **layout, **limits)
+        error = kernels.dequantize(integers, scale, **layout).sub_(weight)
         options, keywords = map_arg((node.args[3:], node.kwargs), lambda _: None)
         output: torch.Tensor = node.target(mean, error, None, *options, **keywords)  # type: ignore[operator]
         return output.reshape(output.shape[1], -1).mean(1)
+
+
+class FrozenWeight(Probe):
+    """Stands for the observer of a weight that is not to be rounded, and tells the bias its scales."""
+
+    def __init__(self, scale: torch.Tensor | None) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def calculate_qparams(self) -> QParams:
+        assert self.scale is not None
+        return self.scale, torch.zeros_like(self.scale, dtype=torch.int64)
+
+    def fit_bias(self, layer: Layer, source: Any) -> None:
+        """These scales cannot widen, so the input's must, by at most the bits that it can spare."""
+        if self.scale is None or layer.bias is None or not isinstance(source, RangeObserver):
+            return
+        needed = float((stored(layer.bias).abs() / self.scale).max()) / _BIAS_LIMIT
+        if needed > float(source.calculate_qparams()[0]) * max(source.levels / 255, 2):
+            raise QPassesError(
+                f"The bias of {layer.node.name!r} overflows 32 bits at its weight's given scales. "
+                f"Keep it in float with overrides={{{layer.node.name!r}: 'float'}}, or give the float model."
+            )
+        source.coarsen(needed)

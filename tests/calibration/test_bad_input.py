@@ -144,3 +144,12 @@ def test_a_table_that_asks_too_much_of_a_vendor(tmp_path, quantizer, message):
     )
     with pytest.raises(qp.QPassesError, match=message):
         qp.quantize(nn.Linear(4, 4), [GOOD], path)
+
+
+def test_a_quantizer_that_fails_or_finds_nothing(monkeypatch):
+    with pytest.warns(UserWarning, match="Nothing was quantized"):
+        qp.quantize(nn.Tanh(), [GOOD], "xnnpack")
+    quantizer = stock_quantizer("xnnpack")
+    monkeypatch.setattr(quantizer, "annotate", lambda model: {}["rule"])
+    with pytest.raises(qp.QPassesError, match=r"fails on this model.*overrides.*KeyError: 'rule'"):
+        qp.quantize(nn.Linear(4, 4), [GOOD], "xnnpack", quantizer=quantizer)

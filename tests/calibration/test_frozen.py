@@ -93,6 +93,19 @@ def test_groups_for_qnn_have_scales_that_it_need_not_round():
     torch.testing.assert_close(steps, steps.round())
 
 
+def test_a_bias_that_is_large_for_the_scales_that_arrived():
+    model, batches = build(CHANNELS)
+    model[0].bias.data[0] = 2000
+    quantized = qp.quantize(model, batches, "generic", scheme="a16w8")
+    assert accuracy(model, quantized, batches) > 40
+    model[0].bias.data[0] = 1e7
+    with pytest.raises(qp.QPassesError, match=r"overflows 32 bits.*'linear': 'float'"):
+        qp.quantize(model, batches, "generic")
+    assert (
+        accuracy(model, qp.quantize(model, batches, "generic", overrides={"linear": "float"}), batches) > 30
+    )
+
+
 def test_an_encoding_that_the_backend_lacks_is_refused():
     with pytest.raises(qp.QPassesError, match=r"'linear' arrives as .* per group.*'ethos-u55' does not take"):
         qp.quantize(*build(GROUPS), "ethos-u55")

@@ -81,6 +81,13 @@ def test_batches_of_one_can_export_a_dynamic_batch():
     assert accuracy(model, quantized, noise(2, 5, 3, 8, 8)) > 28
 
 
+@pytest.mark.parametrize("table", ["ethos-u55", "xnnpack", "generic"])
+def test_a_model_that_reads_its_batch_size(table):
+    model = Fn(lambda m, x: m.linear(x.view(x.shape[0], -1)), linear=nn.Linear(8, 8))
+    quantized = qp.quantize(model, noise(8, 16, 2, 4), table, dynamic_shapes=(({0: Dim("batch")},),))
+    assert accuracy(model, quantized, noise(2, 5, 2, 4)) > 28
+
+
 class TwoInputs(nn.Module):
     def __init__(self):
         super().__init__()

@@ -37,7 +37,7 @@ class Device:
         return memory
 
     def view_of(self, tensor: Tensor) -> _native.Memory:
-        """A contiguous tensor, for a shader to read. The caller keeps the tensor alive."""
+        """A contiguous tensor, for a shader to read."""
         return self.native.borrow(to_dlpack(tensor)) or self.copy_of(tensor)
 
     def fetch(self, memory: _native.Memory, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -128,8 +128,7 @@ def dequantize(
     scale, zero_point = _check(affine, layout, dtype)
     words = packed.memory if isinstance(packed, DevicePacked) and packed.home is device else None
     if words is None:
-        host = packed_bytes(packed)
-        words = device.view_of(host)
+        words = device.view_of(packed_bytes(packed))
     shape = tuple(packed.shape)
 
     def write(floats: DeviceTensor) -> None:

@@ -165,8 +165,9 @@ class Walk {
       box_[d] = std::min(axes_[d].size, round_up(even, span_[d]));
     };
     auto grow_packed_runs = [&](int64_t bytes) {
-      for (int d : std::span(packed_order_.data(), rank_))
+      for (int d : std::span(packed_order_.data(), rank_)) {
         grow(d, bytes / axes_[d].packed_stride * axes_[d].tile, kLargestBox);
+      }
     };
     grow_packed_runs(256);
     for (int64_t d = 0, run = 1; d < rank_; run *= axes_[d++].size) grow(d, 4096 / run, kLargestBox);

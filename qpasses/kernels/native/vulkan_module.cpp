@@ -15,9 +15,23 @@
 namespace nb = nanobind;
 
 namespace qpasses {
+namespace {
+
+using Dense = nb::ndarray<nb::device::cpu, nb::c_contig>;
+
+// The result keeps the tensor alive, and lets go of it last.
+std::shared_ptr<Memory> borrow(Device& device, const Dense& tensor) {
+  struct Loan {
+    Dense tensor;
+    std::shared_ptr<Memory> memory;
+  };
+  const std::shared_ptr<Loan> loan(new Loan{tensor, device.borrow(tensor.data(), tensor.nbytes())});
+  return loan->memory ? std::shared_ptr<Memory>(loan, loan->memory.get()) : nullptr;
+}
+
+}  // namespace
 
 void bind_vulkan(nb::module_& m) {
-  using Dense = nb::ndarray<nb::device::cpu, nb::c_contig>;
   using Windows = std::array<Window, 4>;
   const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
 
@@ -44,9 +58,7 @@ void bind_vulkan(nb::module_& m) {
       .def(
           "buffer", [](Device& d, size_t bytes) { return d.buffer(bytes); }, without_gil)
       .def("image", &Device::image, without_gil)
-      .def(
-          "borrow", [](Device& d, const Dense& tensor) { return d.borrow(tensor.data(), tensor.nbytes()); },
-          without_gil)
+      .def("borrow", borrow, without_gil)
       .def(
           "write",
           [](Device& d, const Memory& to, const Dense& tensor) {

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from qpasses.diagnostics.blocks import Block, Cell, Column, Listing, count
-from qpasses.diagnostics.hosting import Meter, apply, fresh_copy, require_passes
 from qpasses.diagnostics.costs import peak_bytes, seconds
+from qpasses.diagnostics.hosting import Meter, apply, fresh_copy, require_passes
 from qpasses.diagnostics.report import Report
 from qpasses.errors import QPassesError
 from qpasses.ir import Program, ProgramLike

@@ -239,7 +239,9 @@ def _prerequisites(first: Any, table: TableLike | None) -> list[Pass]:
 def _strategy(programs: Any, subject: Subject, table: TableLike | None) -> st.SearchStrategy[Example]:
     if programs is None:
         forms = [form for form in FORMS if form != "module" or not _needs_program(subject)]
-        own = next(iter(subject.tables.values()), None)
+        # Annotating refuses a program with any encoding that the backend lacks.
+        leaves = _leaves([subject.given, subject.passes])
+        own = next((leaf.backend for leaf in leaves if isinstance(leaf, AnnotateQuantAttrs)), None)
         return strategies.programs(table or own, forms=forms, strays=table is None)
     if table is not None:
         raise QPassesError(

@@ -188,7 +188,9 @@ class Qnn(Backend):
             grid = _from_attrs(node.meta[self.key], tensor)
             return Quantized(grid, tensor) if holds_floats(tensor) or tensor.dtype == grid.dtype else tensor
 
-        # The backend builds an op with all its outputs, and skips each getitem.
+        # The backend builds an op with all its outputs and skips each getitem, unless it leaves the op out.
+        if node.meta.get("fallback_node") and not isinstance(value, Tensor):
+            return value
         return map_aggregate(value, store) if node.meta.get(self.key) else value
 
 

@@ -79,6 +79,9 @@ class NoisyMachine(Machine):
             return target(*args, **kwargs)
         return map_aggregate(target(*map_aggregate(args, self._shake), **kwargs), self._shake)
 
+    def output(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return map_aggregate(args[0], self._shake)
+
     def _shake(self, value: Any) -> Any:
         if not (
             isinstance(value, Tensor) and value.is_floating_point() and value.numel() and value.itemsize > 1

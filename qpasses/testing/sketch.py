@@ -165,6 +165,8 @@ class Sketch:
 
     def _fake(self, real: Tensor) -> FakeTensor:
         empty = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="meta")
+        if self.form == "edge" and real.is_contiguous():  # Eager ops leave odd strides on sizes of 1.
+            empty = empty.new_empty(real.shape)
         return FakeTensor(self._faker.mode, empty, real.device)
 
     def _leaf(self, method: str, stem: str, tensor: Tensor) -> Value:

@@ -61,7 +61,7 @@ class Trial:
             self._apply()
 
     def _apply(self) -> None:
-        seen, module = fingerprint(self.after), Program(self.after).module
+        seen, graph = fingerprint(self.after), self.after.graph
         results = apply(self.subject.passes, self.after)
         while True:
             try:
@@ -74,9 +74,9 @@ class Trial:
             if applied is None:
                 return
             self.after = applied.program
-            now, new = fingerprint(self.after), Program(self.after).module
-            self.steps.append(Step(applied.name, applied.modified, seen.change_to(now), new is not module))
-            seen, module = now, new
+            now, new = fingerprint(self.after), self.after.graph
+            self.steps.append(Step(applied.name, applied.modified, seen.change_to(now), new is not graph))
+            seen, graph = now, new
 
     @cached_property
     def before(self) -> ProgramLike:

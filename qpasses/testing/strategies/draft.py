@@ -174,11 +174,14 @@ class Draft:
             return self._round_dynamically(value)
         if value not in self.usual:
             self.usual[value] = self._round(value, self.planned.get(value))
+        elif "another" in self.ways and self.one_in(3):
+            way = "another"
         usual = self.usual[value]
         if way in ("duplicate", "reinterpret"):
             return self._dequantize_again(usual, way == "reinterpret")
         if way == "another":
-            return self._round(value, self.choose(None, self.conversions[usual][1].encoding))
+            same = self.conversions[usual][1].encoding
+            return self._round(value, self.choose(replace(same, scale=same.scale * 2), same, None))
         if way == "requantize":
             again = self._round(usual, self.choose(None, None, self.conversions[usual][1].encoding))
             return self._round(again) if self.one_in(4) else again

@@ -29,7 +29,7 @@ def programs(
     """Examples, each with a `.program`, its `.inputs`, and a `.script` that makes it again.
 
     Given a table, the ops, encodings, Q/DQ families and shapes are those that its backend takes. With
-    `strays` only the encodings are: the rest is what the backend's passes are there to mend.
+    `strays` only the encodings are, and those in most programs: the rest is for its passes to mend or refuse.
     """
     chosen = [Sketch(form).form for form in ([forms] if isinstance(forms, str) else forms)]
     if not chosen or max_ops < 0:
@@ -48,7 +48,8 @@ def _programs(
     ways = STYLES[choose(draw, ("float", "quantized", "quantized", "mixed", "mixed"))]
     dtype = choose(draw, (*[torch.float32] * 8, torch.float16, torch.bfloat16))
     dynamic = choose(draw, (*[False] * 6, True))
-    limits = Limits(specs_of(table, False), specs_of(table, True), [_BIAS], list(FAMILIES), None)
+    source = None if strays and choose(draw, (*[False] * 9, True)) else table
+    limits = Limits(specs_of(source, False), specs_of(source, True), [_BIAS], list(FAMILIES), None)
     if table and not strays:
         limits, ways = _within(draw, table, ways)
         dtype, dynamic = dtype if table.any_encoding else torch.float32, dynamic and table.dynamic_shapes
@@ -61,7 +62,7 @@ def _programs(
 
     outputs = list(draft.unread) or [draft.pick()]
     outputs = [draft.read(value) if value.real.is_floating_point() else value for value in outputs]
-    extra = draft.choose("", "", "", "", "", "activation", "weight", "integers")
+    extra = draft.choose("", "", "", "activation", "activation", "activation", "weight", "integers")
     if extra == "activation":
         outputs.append(draft.read(draft.pick()))
     elif extra == "weight":

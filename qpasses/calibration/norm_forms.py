@@ -2,15 +2,15 @@
 
 Over a group of n values, with `m = sum(x) / n`, `d = x - m` and `a = rsqrt(s) * sqrt(n) * weight`:
 
-uncentered   s = sum(x * x) - sum(x) * m + n * eps       y = x * a + (bias - m * a)
+uncentered   s = sum(x * x) - sum(x) * m + n * eps       y = d * a + bias
 direct       s = sum(d * d) + n * eps                    y = d * a + bias
 prescaled    s = sum(u * u) + n * eps * g * g            y = u * a + bias
              where g = 1 / (max|d| + sqrt(eps)) and u = d * g
 
-Sixteen bits hold the square of an 8-bit value, so such an input needs no centering, and only three
-full-size ops. They do not hold the square of a 16-bit value: where some groups are far below the input's
-peak, each is first scaled to a peak of 1. Nearly all ranges follow from others by algebra, so an input
-quieter than those of calibration clips nothing.
+Sixteen bits hold the square of an 8-bit value, so such an input is squared as it comes, which saves
+memory. They do not hold the square of a 16-bit value: where some groups are far below the input's peak,
+each is first scaled to a peak of 1. Nearly all ranges follow from others by algebra, so an input quieter
+than those of calibration clips nothing.
 """
 
 import math
@@ -40,8 +40,6 @@ _NEAR_ONE = 1.25
 """The peak of what would be at most 1, but for a table's error."""
 _HEADROOM = 2.0
 """How much louder than in calibration a tensor may be."""
-_MEAN_HEADROOM = 8.0
-"""The same for `m * a`, which grows as a signal fades under a steady offset."""
 _DIRECT_RANGE = 32.0
 """Up to this dynamic range, squares still count on an input four times as quiet."""
 
@@ -75,20 +73,22 @@ class Value:
 class WideForm:
     """Builds one norm that `fits`."""
 
-    def __init__(self, build: NormBuilder, spec: Spec) -> None:
-        self.build, self.norm, self.spec = build, build.norm, spec
+    def __init__(self, build: NormBuilder, spec: Spec, narrow: bool) -> None:
+        """`spec` is the backend's 16-bit encoding. `narrow` says that the norm's ends have 8 bits."""
+        self.build, self.norm, self.spec, self.narrow = build, build.norm, spec, narrow
         self.x = Value(build.grouped(), Given())
         self.count = self.norm.count or 1
         self.eps = torch.as_tensor(self.norm.eps, dtype=torch.float32)
 
-    def for_8_bits(self) -> Result:
-        return self.uncentered() if self.norm.centers else self.direct(self.x)
-
-    def for_16_bits(self, seen: Extents | None) -> Result:
+    def best(self, seen: Extents | None) -> Result:
         x = self.x
+        if self.narrow:
+            return self.uncentered() if self.norm.centers else self.direct(x, self.sum(self.square(x)))
         if self.norm.centers:
             x = self.op(aten.sub.Tensor, x, self.mean(self.sum(x)), to=Observed(_HEADROOM))
-        return self.direct(x) if seen and seen.dynamic_range <= _DIRECT_RANGE else self.prescaled(x)
+        if seen and seen.dynamic_range <= _DIRECT_RANGE:
+            return self.direct(x, self.sum(self.square(x), Observed(_HEADROOM**2)))
+        return self.prescaled(x)
 
     def uncentered(self) -> Result:
         x, variance = self.x, Observed(_HEADROOM**2)
@@ -96,17 +96,24 @@ class WideForm:
         mean = self.mean(total)
         difference = self.op(aten.sub.Tensor, squares, self.mul(total, mean, squares.range), to=variance)
         deviations = self.op(aten.relu.default, difference, to=variance)  # Rounding can pass zero.
-        return self.finish(x, mean, self.add(deviations, self.constant(self.count * self.eps, variance)))
+        padded = self.add(deviations, self.constant(self.count * self.eps, variance))
+        # Vela needs one op, not five, where both operands have one type and, for a sum, one scale.
+        d = self.op(aten.sub.Tensor, Value(x.node, mean.range), mean, to=x.range.times(2))
+        return self.finish(d, padded)
 
-    def direct(self, d: Value) -> Result:
-        squares = self.sum(self.square(d), Observed(_HEADROOM**2))
-        return self.finish(d, None, self.add(squares, self.constant(self.count * self.eps, squares.range)))
+    def direct(self, d: Value, squares: Value) -> Result:
+        # `squares` keeps a range of its own: Arm merges equal sums of two norms, whatever their encodings.
+        variance = Observed(_HEADROOM**2)
+        padded = self.op(
+            aten.add.Tensor, squares, self.constant(self.count * self.eps, variance), to=variance
+        )
+        return self.finish(d, padded)
 
     def prescaled(self, d: Value) -> Result:
         root_eps, root_count = self.eps.sqrt(), math.sqrt(self.count)
-        peak = self.op(aten.abs.default, d, to=d.range)
+        peak = self.op(aten.abs.default, d, to=d.range.times(1))
         for dim in reversed(self.build.dims(d.node)):  # The innermost is the slowest, so it comes last.
-            peak = self.op(aten.amax.default, peak, [dim], True, to=d.range)
+            peak = self.op(aten.amax.default, peak, [dim], True, to=peak.range)
         most_eps = float(root_eps.max())
         padded = d.range.then(lambda top: top + most_eps)
         peak = self.op(aten.add.Tensor, peak, self.constant(root_eps, padded), to=padded)
@@ -114,7 +121,7 @@ class WideForm:
         unit = self.mul(d, gain, Fixed(_NEAR_ONE))
         squares = self.sum(self.square(unit))
         unit_eps = self.mul(gain, self.constant(root_eps * root_count), Fixed(_NEAR_ONE * root_count))
-        return self.finish(unit, None, self.add(squares, self.mul(unit_eps, unit_eps, squares.range)))
+        return self.finish(unit, self.add(squares, self.mul(unit_eps, unit_eps, squares.range)))
 
     def rsqrt(self, value: Value) -> Value:
         """`r * rsqrt(value * r * r)` for a rough `r`: the second table sees about 1, and mends the first."""
@@ -128,24 +135,21 @@ class WideForm:
         mend = self.op(aten.rsqrt.default, ratio, to=Fixed((_NEAR_ONE / _SEGMENTS) ** -0.5))
         return self.mul(rough, mend, down_to(1 / _LEVELS, value.range))
 
-    def finish(self, x: Value, mean: Value | None, squares: Value) -> Result:
-        """Normalizes, with all that can be done on small tensors done there."""
+    def finish(self, d: Value, squares: Value) -> Result:
         scale = self.rsqrt(squares)
         weight = self.parameter(self.norm.weight, 1.0) * math.sqrt(self.count)
+        bias = self.parameter(self.norm.bias, 0.0)
         if self.norm.weight and self.norm.groups is None:  # Times `scale`, this weight would be full size.
-            x = self.mul(x, scale, Observed(_MEAN_HEADROOM if mean else _HEADROOM))
-            if mean:
-                x = self.op(aten.sub.Tensor, x, self.mul(mean, scale, x.range), to=x.range)
-            mean, scale = None, self.constant(weight)
+            d, scale = self.mul(d, scale, Observed(_HEADROOM)), self.constant(weight)
         else:
             scale = self.mul(scale, self.constant(weight), scale.range.times(float(weight.abs().max())))
-        if not mean and not self.norm.bias:
-            return Result(self.build.ungrouped(self.mul(x, scale, Given()).node))
-        x = self.mul(x, scale, Observed(_MEAN_HEADROOM if mean else _HEADROOM))
-        shift = self.constant(self.parameter(self.norm.bias, 0.0), x.range)
-        if mean:
-            shift = self.op(aten.sub.Tensor, shift, self.mul(mean, scale, x.range), to=x.range)
-        return Result(self.build.ungrouped(self.op(aten.add.Tensor, x, shift, to=Given()).node))
+        if not bias.any():
+            return Result(self.build.ungrouped(self.mul(d, scale, Given()).node))
+        y = self.mul(d, scale, Observed(_HEADROOM))
+        # A sum that also narrows is slow on Vela, so that is left to the view, if there is one.
+        output = y.range if self.narrow and self.norm.groups else Given()
+        y = self.op(aten.add.Tensor, y, self.constant(bias, y.range), to=output)
+        return Result(self.build.ungrouped(y.node))
 
     def square(self, x: Value) -> Value:
         return self.mul(x, x, x.range.then(lambda peak: peak**2))

@@ -93,8 +93,7 @@ class NormQuantizer(Quantizer):  # type: ignore[misc]
             node = norm.node
             build = NormBuilder(program, quantized.get(node, norm), self.table)
             if wide and node in quantized and fits(build):
-                form = WideForm(build, wide)
-                build.replace(form.for_16_bits(seen.get(node)) if node in precise else form.for_8_bits())
+                build.replace(WideForm(build, wide, narrow=node not in precise).best(seen.get(node)))
             elif node in quantized or node.graph is not program.graph:
                 build.replace(forms.without_statistics(build))
             elif self.table.runs("aten.rsqrt", FLOAT) and not norm.running:

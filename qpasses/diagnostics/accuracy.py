@@ -98,7 +98,8 @@ class CompareReport(Report):
         sizes = count(len(self.layers), "layer"), count(self.batches, "batch", "batches")
         yield f"{sizes[0]}, over {sizes[1]}. Figures are SQNR in dB: higher is better."
         for layer in harmful[:1]:
-            yield f"Layer {layer.name} causes {layer.harm:.0%} of the error. {_ADVICE.get(layer.cause or '', '')}"
+            advice = _ADVICE[layer.cause] if layer.cause else ""
+            yield f"Layer {layer.name} causes {layer.harm:.0%} of the error. {advice}"
         if not self.traced:
             yield "An op has no derivative, so layers are ranked by their own error, not by its effect."
         if len(self.outputs) > 1:

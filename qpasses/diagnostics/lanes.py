@@ -26,6 +26,7 @@ from qpasses.diagnostics.rounding import Rounding
 from qpasses.ir import aten_op, bind, operands
 
 aten = torch.ops.aten
+_DETACH = {aten.detach.default, aten.detach_.default}
 
 
 class Lanes(NamedTuple):
@@ -87,6 +88,7 @@ class Runner:
             for node in (*self._steps, graph.output_node())
             for source in (*node.all_input_nodes, rounded.get(node))
         }
+        self._written = {node: list(_written(node)) for node in self._steps}
         self._quantized_only = _quantized_only(layers)
         self._linear = {n: x for n in self._steps if (x := _linear_input(n, self._weights))}
         self._continued = set(filter(layers.is_continued, self._linear))
@@ -120,7 +122,7 @@ class Runner:
         if node in self._quantized_only:
             return Lanes.of(self._apply(node, QUANTIZED), None, None)
         read = {source: self._read(source) for source in node.all_input_nodes}
-        seen_later = [self._copy_before_write(n, QUANTIZED, node) for n in _written(node)]
+        seen_later = [self._copy_before_write(n, QUANTIZED, node) for n in self._written[node]]
         results = [self._apply(node, QUANTIZED)]
         for lane in CLAMPED, LENIENT:
             same = not any(seen_later) and all(v[lane] is v[lane - 1] for v in read.values())
@@ -141,7 +143,7 @@ class Runner:
         return Lanes(results[0], results[1], results[2], clean, halfway, weighted)
 
     def _write(self, node: Node, lane: int) -> Any:
-        for target in _written(node):
+        for target in self._written[node]:
             self._copy_before_write(target, lane, node)
         return self._apply(node, lane)
 
@@ -150,7 +152,7 @@ class Runner:
         args, kwargs = map_arg(
             (node.args, node.kwargs), lambda n: given[n] if n in given else self._read(n)[lane]
         )
-        if op in (aten.detach.default, aten.detach_.default):
+        if op in _DETACH:
             return args[0]
         if op is torch.ops.higher_order.cond:  # The op would compile its branches to differentiate them.
             return cast(Any, args[1 if args[0] else 2])(*cast(Any, args[3]))
@@ -217,7 +219,7 @@ def _same(value: Any) -> Lanes:
 
 def _written(node: Node) -> Iterator[Node]:
     op = aten_op(node.target)
-    if isinstance(op, OpOverload) and op._schema.is_mutable and op is not aten.detach_.default:
+    if isinstance(op, OpOverload) and op._schema.is_mutable and op not in _DETACH:
         for argument in op._schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 yield from filter(None, pytree.tree_leaves(bind(node)[argument.name]))

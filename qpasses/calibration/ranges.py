@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantizer import (
     DerivedQuantizationSpec,
+    QuantizationAnnotation,
     QuantizationSpec,
     SharedQuantizationSpec,
 )
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from qpasses.calibration.annotations import Site, write_spec
+from qpasses.calibration.annotations import Site, tensor_at, write_spec
 from qpasses.calibration.observers import QParams
 from qpasses.ir import operands
 from qpasses.tables import Spec
@@ -77,10 +78,21 @@ def apply_marks(module: GraphModule) -> None:
             continue
         sites: list[Site] = [(operand, node) for operand in operands(node)]
         for site, limits in zip([*sites, node], [*mark.operands, mark.output], strict=True):
+            if isinstance(limits, Given) and limits not in leaders and site is not node:
+                _quantize_at_source(tensor_at(site))
             leader = leaders.setdefault(limits, site)
             if not isinstance(limits, Given):
                 own = leader == site
                 write_spec(site, _spec(limits, mark.spec, leaders) if own else SharedQuantizationSpec(leader))
+
+
+def _quantize_at_source(tensor: Node) -> None:
+    """If all its users quantize a float tensor alike, it is quantized once, and widened from there."""
+    annotations = [user.meta.get(Q_ANNOTATION_KEY) for user in tensor.users]
+    first, *others = [annotation and annotation.input_qspec_map.get(tensor) for annotation in annotations]
+    if isinstance(first, QuantizationSpec) and all(getattr(s, "dtype", None) == first.dtype for s in others):
+        annotation = tensor.meta.setdefault(Q_ANNOTATION_KEY, QuantizationAnnotation(_annotated=True))
+        annotation.output_qspec = annotation.output_qspec or first
 
 
 def _spec(limits: Range, spec: Spec, leaders: dict[Range, Site]) -> Any:

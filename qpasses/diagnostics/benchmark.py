@@ -131,8 +131,10 @@ def benchmark(
     require_passes(rivals)
     if not isinstance(runs, int) or runs < 1:
         raise QPassesError(f"`runs` is {runs!r}. Give a whole number, 1 or more.")
-    several = isinstance(program, Iterable) and not isinstance(program, Module | str)
-    programs = sorted(program if several else [program], key=_count)  # type: ignore[arg-type, list-item]
+    given: Any = (
+        program if isinstance(program, Iterable) and not isinstance(program, Module | str) else [program]
+    )
+    programs: list[ProgramLike] = sorted(given, key=_count)
     if not programs:
         raise QPassesError("There is no program to run the passes on. Give at least one.")
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 from time import perf_counter
 from typing import Any
 
-import torch
+from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
 
@@ -27,7 +27,7 @@ def peak_bytes(call: Callable[[], Any]) -> tuple[Any, float]:
     """The peak of Python's allocations plus that of tensors', which Python does not see."""
     # The newer profiler writes to stderr each time that it starts or stops.
     memory_only = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
-    torch.autograd._enable_profiler_legacy(memory_only)
+    _enable_profiler_legacy(memory_only)
     tracing = tracemalloc.is_tracing()
     try:
         tracemalloc.start()
@@ -38,7 +38,7 @@ def peak_bytes(call: Callable[[], Any]) -> tuple[Any, float]:
     finally:
         if not tracing:
             tracemalloc.stop()
-        threads = torch.autograd._disable_profiler_legacy()
+        threads = _disable_profiler_legacy()
     tensors = (
         max(accumulate((event.cpu_memory_usage() for event in events), initial=0)) for events in threads
     )

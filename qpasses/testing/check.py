@@ -165,8 +165,8 @@ class _Search:
             return False
         try:
             trial = Trial(self.subject, example)
-        except NotAPassError as error:
-            self.misuse = error
+        except NotAPassError as misuse:
+            self.misuse = misuse
             raise _Stop from None
         outcome = "refused" if trial.refused else "crashed" if trial.error else "changed" * trial.changed
         self.counts[outcome] += 1

@@ -52,7 +52,7 @@ def fingerprint(target: ProgramLike) -> Fingerprint:
         if isinstance(value, Node):
             return state(value) if value.op == "get_attr" else ("node", positions.get(value))
         if isinstance(value, Tensor):
-            return describe(value), None if isinstance(value, FakeTensor) else bits(value)
+            return describe(value), None if isinstance(value, FakeTensor) else hash(bits(value))
         if isinstance(value, list | tuple):
             return [freeze(item) for item in value]
         if isinstance(value, Mapping):

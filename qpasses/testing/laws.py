@@ -79,7 +79,9 @@ def _require_true_meta(trial: Trial, machine: Machine) -> None:
         if node.op == "placeholder" and isinstance(size, torch.SymInt)
     }
     for node, (fake, real) in pairs:
-        shape = [size if isinstance(size, int) else size.node.expr.xreplace(sizes) for size in fake.shape]
+        shape = [
+            size.node.expr.xreplace(sizes) if isinstance(size, torch.SymInt) else size for size in fake.shape
+        ]
         known = (
             size == real_size or not str(size).isdigit()
             for size, real_size in zip(shape, real.shape, strict=False)
@@ -144,7 +146,7 @@ def _read_back_ours(trial: Trial) -> None:
     backend = _backend(folded)
     if backend and backend.complete_when_folded and inserted.modified:
         _read_back(trial, unfolded, backend(trial.after, unfolded))
-    for kind in filter(None, (Annotated, backend)):
+    for kind in [Annotated, backend] if backend else [Annotated]:
         machine = kind(inserted.program, unfolded)
         machine.requantizes = False
         if _read_back(trial, unfolded, machine) and kind is Annotated:
@@ -208,7 +210,7 @@ def idempotent(trial: Trial) -> None:
 def untouched(trial: Trial) -> None:
     """The pass writes into none of the tensors that the program shares with the caller's model."""
     for name, (tensor, before) in trial.lent.items():
-        require(bits(tensor) == before, f"The pass wrote into the caller's tensor {name!r}.")
+        require(hash(bits(tensor)) == before, f"The pass wrote into the caller's tensor {name!r}.")
 
 
 LAWS: Mapping[str, Law] = {

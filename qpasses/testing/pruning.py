@@ -95,10 +95,10 @@ def _needed(ends: Sequence[Value], substitutes: Mapping[Value, Value | None] = {
 
     def visit(value: object) -> None:
         if isinstance(value, Value) and value not in found:
-            map_aggregate(substitutes.get(value, (value.args, value.kwargs)), visit)  # type: ignore[arg-type]
+            map_aggregate(substitutes.get(value, (value.args, value.kwargs)), visit)  # type: ignore[type-var]
             found[value] = None
 
-    map_aggregate(list(ends), visit)  # type: ignore[arg-type]
+    map_aggregate(list(ends), visit)  # type: ignore[type-var]
     return list(found)
 
 

@@ -43,7 +43,7 @@ class Grid(NamedTuple):
 
 
 def _from_encoding(encoding: Encoding | None) -> Grid | None:
-    return encoding and Grid(*(getattr(encoding, name) for name in Grid._fields))
+    return Grid(*(getattr(encoding, name) for name in Grid._fields)) if encoding else None
 
 
 def _from_attrs(attrs: Mapping[str, Any], tensor: Tensor) -> Grid:
@@ -126,7 +126,7 @@ class Annotated(Backend):
     def read(self, node: Node, argument: int, operand: int, source: Node) -> Any:
         reads = is_integer_op(node) and node.target not in READS_SHAPE
         grid = _from_encoding(node.meta[ANNOTATION].inputs[operand]) if reads else None
-        return grid.dequantize(self.env[source], self.float_dtype) if grid else self.env[source]  # type: ignore[arg-type]
+        return grid.dequantize(self.env[source], self.float_dtype) if grid else self.env[source]
 
     def write(self, node: Node, value: Any) -> Any:
         output = node.meta[ANNOTATION].output if is_integer_op(node) else None

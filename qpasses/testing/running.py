@@ -138,9 +138,9 @@ def bits(tensor: Tensor) -> bytes:
 
 
 def _distance(a: Any, b: Any) -> Tensor:
-    a, b = torch.as_tensor(a).double(), torch.as_tensor(b).double()
-    agree = (a == b) | (a.isnan() & b.isnan())
-    return (a - b).abs().nan_to_num(torch.inf, torch.inf).masked_fill(agree, 0)
+    x, y = torch.as_tensor(a).double(), torch.as_tensor(b).double()
+    agree = (x == y) | (x.isnan() & y.isnan())
+    return (x - y).abs().nan_to_num(torch.inf, torch.inf).masked_fill(agree, 0)
 
 
 def _copy(value: Any) -> Any:

@@ -46,5 +46,6 @@ def _literal(value: Any) -> str:
     # NumPy prints the fewest digits that give the same float32.
     numbers = value.float().numpy().astype(str).astype(float) if value.dtype == torch.float32 else value
     dtype = "" if value.dtype == torch.float32 else f", dtype={value.dtype}"
-    layout = "" if value.is_contiguous() else ".to(memory_format=torch.channels_last)"
+    channels_last = not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
+    layout = ".to(memory_format=torch.channels_last)" * channels_last
     return f"torch.tensor({numbers.tolist()}{dtype}){layout}"

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from qpasses.analysis.integer_ops import holds_floats
-from qpasses.analysis.io import RECORD, named_inputs, named_outputs
+from qpasses.analysis.io import RECORD, IOEncodings, named_inputs, named_outputs
 from qpasses.diagnostics.hosting import NotAPassError, apply
-from qpasses.ir import Program, ProgramLike, aten_op
+from qpasses.ir import Conversion, Encoding, Program, ProgramLike, aten_op
 from qpasses.ir.annotations import is_folded
 from qpasses.passes.unfold_qdq import UnfoldQDQ
 from qpasses.tables import Table
@@ -51,7 +51,7 @@ class Trial:
         self.error: Exception | None = None
         self.damage: str | None = None
         """What the pass that raised had changed by then."""
-        self.lent = {name: (tensor, bits(tensor)) for name, tensor in tensors_of(self.after).items()}
+        self.lent = {name: (tensor, hash(bits(tensor))) for name, tensor in tensors_of(self.after).items()}
         self.prepared = True
         try:
             self.after = _result(subject.given, self.after)
@@ -110,40 +110,31 @@ class Trial:
     def unfolded(self) -> ProgramLike:
         return self.again(UnfoldQDQ()) if self.folded else self.after
 
+    @cached_property
+    def _integer_io(self) -> IOEncodings | None:
+        """What `QuantizeIO` recorded, if it ran. It leaves those Q and DQ to the caller."""
+        recorded: IOEncodings | None = self.after.graph.output_node().meta.get(RECORD)
+        return recorded
+
     def feed(self, inputs: Sequence[Any]) -> list[Any]:
-        """The example's inputs as `after` takes them: `QuantizeIO` leaves their Q to the caller."""
-        recorded = self.after.graph.output_node().meta.get(RECORD)
-        if recorded is None:
-            return list(inputs)
-        fed = []
-        for (name, (_, uses)), node, value in zip(
-            named_inputs(Program(self.example.program)).items(),
-            Program(self.after).user_inputs(),
-            inputs,
-            strict=True,
-        ):
-            if holds_floats(value) and not holds_floats(node.meta["val"]):
-                quantize = uses[0].chain[0].conversion
-                assert recorded.inputs.get(name) == quantize.encoding, (
-                    f"Input {name!r} has the wrong encoding."
-                )
-                value = aten_op(quantize.op)(value, **quantize.arguments)
-            fed.append(value)
+        """The example's inputs as `after` takes them."""
+        fed = list(inputs)
+        if self._integer_io is not None:
+            nodes = Program(self.after).user_inputs()
+            for position, (name, (_, uses)) in enumerate(named_inputs(Program(self.example.program)).items()):
+                if holds_floats(fed[position]) and not holds_floats(nodes[position].meta["val"]):
+                    quantize = uses[0].chain[0].conversion
+                    fed[position] = _convert(fed[position], quantize, name, self._integer_io.inputs)
         return fed
 
     def restore(self, results: Results) -> Results:
-        """`after`'s results as the example gives them: `QuantizeIO` leaves their DQ to the caller."""
-        recorded = self.after.graph.output_node().meta.get(RECORD)
-        outputs = named_outputs(Program(self.example.program)) if recorded else {}
+        """`after`'s results as the example gives them."""
         restored = dict(results)
-        for position, (name, (_, use)) in enumerate(outputs.items()):
-            value = results.get(key := f"output {position}")
-            if use and use.dequantized and isinstance(value, Tensor) and not holds_floats(value):
-                dequantize = use.chain[-1].conversion
-                assert recorded.outputs.get(name) == dequantize.encoding, (
-                    f"Output {name!r} has the wrong encoding."
-                )  # type: ignore[union-attr]
-                restored[key] = aten_op(dequantize.op)(value, **dequantize.arguments)
+        if self._integer_io is not None:
+            for position, (name, (_, use)) in enumerate(named_outputs(Program(self.example.program)).items()):
+                value = results.get(key := f"output {position}")
+                if use and use.dequantized and isinstance(value, Tensor) and not holds_floats(value):
+                    restored[key] = _convert(value, use.chain[-1].conversion, name, self._integer_io.outputs)
         return restored
 
     @cached_property
@@ -151,6 +142,12 @@ class Trial:
         """`unfolded`, run on each of the example's samples."""
         machines = ((Machine(self.unfolded), inputs) for inputs in self.example.samples)
         return [(machine, machine.results(self.feed(inputs))) for machine, inputs in machines]
+
+
+def _convert(value: Tensor, conversion: Conversion, name: str, recorded: Mapping[str, Encoding]) -> Any:
+    if recorded.get(name) != conversion.encoding:
+        raise AssertionError(f"The caller is told the wrong encoding for {name!r}.")
+    return aten_op(conversion.op)(value, **conversion.arguments)
 
 
 def _result(passes: Any, program: ProgramLike) -> ProgramLike:

@@ -60,3 +60,13 @@ def test_stock_insertion_requantizes_from_our_meta():
     InsertQDQPass(program)(program.graph_module)
     assert outline(program).split().count("Q") == 2
     assert find(program, "sqrt").args[0].args[1:] == COARSE
+
+
+def test_an_op_with_a_float_output_is_not_marked_as_quantized():
+    def forward(m, x):
+        a, b = x.split(4, 1)
+        return fq(fq(a).relu()), b
+
+    program = export(forward, (X(),), form="edge")
+    qp.Pipeline(fold("exynos"))(program)
+    assert "quantize_attrs" not in find(program, "split_with_sizes").meta

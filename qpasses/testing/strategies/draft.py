@@ -29,7 +29,7 @@ aten, qd = torch.ops.aten, torch.ops.quantized_decomposed
 _USUAL = ("usual",) * 8
 _ODD = ("duplicate", "another", "requantize", "moved")
 # The lists are equally long, so that a change of style leaves the other choices as they are.
-STYLES = {
+STYLES: dict[str, Sequence[str]] = {
     "float": ("float",) * 20,
     "quantized": ("float", *_USUAL, *_ODD, "requantize", *_USUAL[:6]),
     "mixed": ("float", *_USUAL[:6], *_ODD, *_ODD, "float", "float", "reinterpret", "dynamic", "requantize"),

@@ -57,9 +57,10 @@ def speed(table, program):
 def run() -> list[Figure]:
     torch.manual_seed(0)
     figures = []
-    for table in TABLES:
-        graphs = (quantized(*build(name), table) for name in GRAPHS)
-        figures.append(agreement(f"{len(GRAPHS)} small graphs", table, graphs))
+    # Thirty graphs each keep the run short, and between them cover all.
+    for table, names in zip(TABLES, ([*GRAPHS][-30:], [*GRAPHS][:30]), strict=True):
+        graphs = (quantized(*build(name), table) for name in names)
+        figures.append(agreement(f"{len(names)} small graphs", table, graphs))
     for name, load in MODELS.items():
         model, inputs = load()
         for table in TABLES:

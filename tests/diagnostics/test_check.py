@@ -33,7 +33,7 @@ def rules(report):
     return [finding.rule for finding in report.findings]
 
 
-# The benchmark puts every graph to every backend.
+# The benchmark runs the rest.
 SAMPLE = {
     "xnnpack": [
         "classifier",

@@ -9,7 +9,7 @@ from qpasses.testing import Sketch
 aten, qd = torch.ops.aten, torch.ops.quantized_decomposed
 INT8 = -128, 127, torch.int8
 NODES_PER_LAYER = 7
-SIZES = 1_000, 2_000, 4_000, 8_000, 16_000
+SIZES = 1_000, 2_000, 4_000, 8_000
 
 
 def linears(count):
@@ -35,13 +35,13 @@ def run():
 
     programs = [linears(nodes // NODES_PER_LAYER) for nodes in SIZES]
     ours = qp.AnnotateQuantAttrs("qnn-htp")
-    report = qp.benchmark(ours, programs, baseline=AnnotateQuantAttrs, runs=2, memory=False)
+    report = qp.benchmark(ours, programs, baseline=AnnotateQuantAttrs, runs=3, memory=False)
     ours, stock, peer = report.total, report.baseline.total, "QNN's AnnotateQuantAttrs"
     figures = [
         Figure(f"AnnotateQuantAttrs, {nodes:,} nodes", "ms", time * 1e3, peer, theirs * 1e3)
         for (nodes, time), (_, theirs) in zip(ours.curve, stock.curve, strict=True)
     ]
-    return [*figures, Figure("AnnotateQuantAttrs, growth exponent", "", ours.growth, peer, stock.growth)]
+    return [*figures, Figure("Growth exponent", "", ours.growth, peer, stock.growth)]
 
 
 if __name__ == "__main__":

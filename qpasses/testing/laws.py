@@ -73,7 +73,7 @@ def _require_true_meta(trial: Trial, machine: Machine) -> None:
     env = {n: v for n, v in machine.env.items() if isinstance(v, Tensor) or not isinstance(machine, Backend)}
     pairs = [(node, pair) for node, value in env.items() for pair in _pairs(trial, node, value)]
     sizes = {
-        size.node.expr: real_size
+        size.node.expr: real_size  # type: ignore[attr-defined]
         for node, (fake, real) in pairs
         for size, real_size in zip(fake.shape, real.shape, strict=False)
         if node.op == "placeholder" and isinstance(size, torch.SymInt)
@@ -146,7 +146,8 @@ def _read_back_ours(trial: Trial) -> None:
     backend = _backend(folded)
     if backend and backend.complete_when_folded and inserted.modified:
         _read_back(trial, unfolded, backend(trial.after, unfolded))
-    for kind in [Annotated, backend] if backend else [Annotated]:
+    kinds: list[type[Backend]] = [Annotated, backend] if backend else [Annotated]
+    for kind in kinds:
         machine = kind(inserted.program, unfolded)
         machine.requantizes = False
         if _read_back(trial, unfolded, machine) and kind is Annotated:

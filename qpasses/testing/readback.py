@@ -5,6 +5,7 @@ This shares no logic with the passes that write the meta, so it judges ours and 
 
 from collections.abc import Mapping
 from itertools import count
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -168,6 +169,12 @@ class Qnn(Backend):
     def request(self, source: Node, consumer: Node) -> Any:
         return consumer.name
 
+    def skips(self, node: Node, value: Any) -> bool:
+        """QNN builds an op with all its outputs and not their getitems, unless it leaves the op out."""
+        if node.target is getitem:
+            return not self.program.input_of(node).meta.get("fallback_node")
+        return bool(node.meta.get("fallback_node")) and not isinstance(value, Tensor)
+
     def read(self, node: Node, argument: int, operand: int, source: Node) -> Any:
         value: Any = self.env[source]
         if not isinstance(value, Quantized):
@@ -188,8 +195,7 @@ class Qnn(Backend):
             grid = _from_attrs(node.meta[self.key], tensor)
             return Quantized(grid, tensor) if holds_floats(tensor) or tensor.dtype == grid.dtype else tensor
 
-        # The backend builds an op with all its outputs and skips each getitem, unless it leaves the op out.
-        if node.meta.get("fallback_node") and not isinstance(value, Tensor):
+        if self.skips(node, value):
             return value
         return map_aggregate(value, store) if node.meta.get(self.key) else value
 
@@ -200,6 +206,9 @@ class Samsung(Qnn):
 
     def request(self, source: Node, consumer: Node) -> Any:
         return list(source.users).index(consumer)
+
+    def skips(self, node: Node, value: Any) -> bool:
+        return False
 
 
 class Quantized:

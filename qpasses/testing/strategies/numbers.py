@@ -51,7 +51,10 @@ def _random(draw: st.DrawFn) -> torch.Generator:
 
 
 def specs_of(table: Table | None, constant: bool) -> Sequence[Spec]:
-    return (*_ANY_SPEC, _FLOAT8) if table is None or table.any_encoding else table.specs(constant)
+    if table is None or table.any_encoding:
+        return *_ANY_SPEC, _FLOAT8
+    weights = [scheme.weight for scheme in table.schemes.values()]  # Twice, as most constants are weights.
+    return *(weights if constant else ()), *table.specs(constant)
 
 
 @st.composite
@@ -81,7 +84,9 @@ def draw_encoding(
     if not spec.storage.is_floating_point:
         least, greatest = max(least, spec.quant_min), min(greatest, spec.quant_max)
         least += choose(draw, (0, 1)) if least < 0 else 0
-    block = _block(draw, shape, choose(draw, (*spec.granularity[:1] * 3, *spec.granularity)))
+    block = _block(
+        draw, shape, choose(draw, spec.granularity[:1] * (len(spec.granularity) - 2) + spec.granularity)
+    )
     grid = [1 if size is None else whole // size for size, whole in zip(block, shape, strict=False)]
 
     step = 2 * max(reach, 1e-3) / min(greatest - least, 1 << 16)

@@ -54,15 +54,17 @@ def _flatten(draft: Draft, x: Value, op: Any = aten.reshape.default) -> Value:
 
 
 def _finish(draft: Draft, result: Value, operand: Value) -> None:
-    """Quantizers put no Q between an op and its activation, nor always before a reshape."""
+    """Quantizers put no Q between an op and its activation, nor always before a reshape or a float op."""
     op, table = result.args[0], draft.limits.table
-    tail = draft.choose("", "", "", "", "relu", "flatten")
+    tail = draft.choose("", "", "", "", "", "relu", "flatten", "tanh")
     if tail == "relu" and (table is None or table.rule(op).fuses_with(aten.relu)):
         result = draft.call(
             aten.relu_.default if not draft.edge and draft.one_in(3) else aten.relu.default, result
         )
     elif tail == "flatten" and table is None:
         result = _flatten(draft, result)
+    elif tail == "tanh" and table is None:
+        result = draft.call(aten.tanh.default, result)
     _keep(draft, result, op, operand)
 
 

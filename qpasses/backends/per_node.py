@@ -17,7 +17,7 @@ def stored_values(folding: Folding) -> dict[Node, Conversion]:
         output = annotation.output
         if output and (output.quantizes or folding.program.is_constant(node)):
             stored[node] = output
-            if node.target is getitem:  # The backend builds the op, and skips the getitem.
+            if node.target is getitem and annotation.integer:  # The backend builds the op, not the getitem.
                 stored[folding.program.input_of(node)] = output
     for use in folding.explicit:
         last = use.nodes[-1]

@@ -130,8 +130,8 @@ def in_samsung_passes(quantized, example):
     program = to_plain_edge(torch.export.export(quantized, (example,))).exported_program()
     graph = FoldQDQPass()(AnnotateQparamsPass(program)(program.graph_module).graph_module).graph_module.graph
     layers = [node for node in graph.nodes if "convolution" in str(node.target)]
-    share = 100 * sum("quantize_attrs" in node.args[1].meta for node in layers) / len(layers)
-    return Lowered(quantized, {("convolutions with integer weights", "%"): share})
+    share = 100 * sum("quantize_attrs" in node.args[0].meta for node in layers) / len(layers)
+    return Lowered(quantized, {("convolutions with an integer input", "%"): share})
 
 
 def images():
@@ -142,6 +142,8 @@ def images():
         ("Vulkan's partitioner and the Q/DQ graph", "vulkan", in_vulkan),
         ("Samsung's passes and the Q/DQ graph", "exynos", in_samsung_passes),
     ]
+    for _, table, lower in backends:  # Whichever flow is timed first would pay for the imports.
+        lower(qp.quantize(torch.nn.Conv2d(3, 4, 3, 2), batches[:1], table), batches[0])
     return [
         f
         for name, *flow in backends
@@ -261,8 +263,10 @@ def language():
         edge, delegates = lower(quantized, as_inputs(example), ours=False)
         weights = [inputs[1][2] for ops in delegates for kind, inputs, _ in ops if kind == "FullyConnected"]
         blocks = sum(bool(weight and "BLOCKWISE" in weight[0]) for weight in weights)
-        facts = {"weights with their integers": kept, "weights built as blocks": blocks}
-        facts = {(key, "%"): 100 * count / len(integers) for key, count in facts.items()}
+        facts = {
+            ("weights with their integers", "%"): 100 * kept / len(integers),
+            ("linears built with block scales", "%"): 100 * blocks / len(weights),
+        }
         return Lowered(quantized, facts | {("delegated", "%"): delegated_share(edge)})
 
     model = load(IntxWeightOnlyConfig(torch.int4, PerGroup(32)))

@@ -59,7 +59,7 @@ def run() -> list[Figure]:
     torch.manual_seed(0)
     small, large = group_norm_network([16, 16, 32, 32]), group_norm_network([32, 32, 64, 64, 128, 128] * 2)
     few, many, images = noise(16, 1, 3, 64, 64), noise(128, 1, 3, 128, 128), photos(32, seed=0)
-    resnet = resnet50()
+    resnet, alone = resnet50(), from_the_table_alone()  # This also loads XNNPACK, outside the timings.
     return [
         times("4 GroupNorm layers, 16 batches, Ethos-U55", small, few, "ethos-u55"),
         times("12 GroupNorm layers, 128 batches, Ethos-U55", large, many, "ethos-u55", rounds=2),
@@ -69,7 +69,7 @@ def run() -> list[Figure]:
         Figure(
             "Heap, 1,000 batches", "KiB", peak_memory(small, 1000), "100 batches", peak_memory(small, 100)
         ),
-        *from_the_table_alone(),
+        *alone,
     ]
 
 

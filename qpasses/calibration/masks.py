@@ -58,7 +58,7 @@ class SoftmaxRanges:
         for node in self._users:
             scores, dim = _scores(node)
             if scores is not None and not quantized.isdisjoint(cone := _cone(scores)):
-                masked |= cone
+                masked |= cone | (set(node.users) if is_a(node, "aten.amax") else set())
                 if dim is not None:
                     self._peaks[node] = _LowestPeak(dim).attach(scores, node)
         for node in masked:

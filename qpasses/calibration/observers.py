@@ -5,6 +5,7 @@ An observer therefore keeps each side's most extreme values, and no histogram.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -75,6 +76,30 @@ class Tail:
         return np.minimum(limits, max(bound, 0)), np.where(limits < bound, errors, 0)
 
 
+@dataclass
+class _Rows:
+    """How far the ordinary rows of a tensor reach, and how much louder the loudest are."""
+
+    below: float = 0
+    above: float = 0
+    typical_power: float = 0
+    loudest_power: float = 0
+
+    def add(self, x: torch.Tensor) -> None:
+        powers = torch.linalg.vector_norm(x, dim=-1).square()
+        median = float(powers.median())
+        ordinary = powers <= 4 * median
+        self.below = max(self.below, -float(x.amin(-1)[ordinary].min()))
+        self.above = max(self.above, float(x.amax(-1)[ordinary].max()))
+        self.typical_power += median
+        self.loudest_power += float(powers.max())
+
+    def weights(self, limits: Array, reach: float) -> Array:
+        """A norm scales each row's error down by its power, so clipping only loud rows costs less."""
+        ratio = self.typical_power / self.loudest_power if 0 < self.loudest_power < math.inf else 0
+        return np.where(limits >= reach, min(1, 2 * ratio) or 1, 1)
+
+
 class _Observer(UniformQuantizationObserverBase):  # type: ignore[misc]
     @classmethod
     def replacing(cls, other: Any, **changes: Any) -> Any:
@@ -106,6 +131,9 @@ class RangeObserver(_Observer):
         self.copies = 1
         """How many tensors share it. Most are views of one another."""
         self.indexes_table = False
+        self.normalized = False
+        """Only a norm over its last axis reads the tensor, so an error counts relative to its row."""
+        self._rows = _Rows()
         self.once = False
         """It sees a single constant."""
         self.mask: float | None = None
@@ -117,6 +145,8 @@ class RangeObserver(_Observer):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.numel() and not (self.once and self.count):
             self._add(x.detach().float().cpu().numpy().ravel("K"))
+            if self.normalized and x.dim() > 1:
+                self._rows.add(x.detach().float())
         return x
 
     def _add(self, values: Array) -> None:
@@ -157,6 +187,8 @@ class RangeObserver(_Observer):
         width = 2 * np.maximum(lows[:, None], highs) if self.symmetric else lows[:, None] + highs
         rounding = self.count / 12 * (width / levels) ** 2
         weight = 1.0 if self.below.peak else RECTIFIED_CLIPPING
+        low_errors = low_errors * self._rows.weights(lows, self._rows.below)
+        high_errors = high_errors * self._rows.weights(highs, self._rows.above)
         errors = rounding + weight * (low_errors[:, None] + high_errors)
         low, high = np.unravel_index(errors.argmin(), errors.shape)
         return -float(lows[low]), float(highs[high])

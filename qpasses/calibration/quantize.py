@@ -21,7 +21,7 @@ from qpasses.calibration.batches import checked, read_batches
 from qpasses.calibration.norms import SAMPLE_BATCHES, NormQuantizer
 from qpasses.calibration.observers import NotFiniteError
 from qpasses.calibration.overrides import Choices, Overrides, choose_schemes, scheme_name
-from qpasses.calibration.refine import Refined
+from qpasses.calibration.refine import Refined, mark_normalized
 from qpasses.calibration.simplify import products_to_linears, simplify_layers
 from qpasses.calibration.table_quantizer import TableQuantizer
 from qpasses.errors import QPassesError
@@ -72,6 +72,7 @@ def quantize(
         simplify_layers(module)
         if quantizer is None:
             frozen.round_in_groups(module, choices)
+        mark_normalized(module)
         refined = Refined(_quantizer(choices, quantizer), choices, keep_observers=quantizer is not None)
         with _explained(table):
             prepared = prepare_pt2e(module, NormQuantizer(refined, table, first))

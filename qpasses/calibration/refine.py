@@ -27,6 +27,20 @@ from qpasses.ir import Builder, Program, qdq_row
 from qpasses.tables import FLOAT
 
 _STOCK_OBSERVERS = (HistogramObserver, MinMaxObserver, MovingAverageMinMaxObserver)
+_NORMALIZED = "qpasses_normalized"
+
+
+def mark_normalized(module: GraphModule) -> None:
+    """Notes the tensors that reach nothing but a norm over their last axis, while norms are whole."""
+
+    def normalizes(user: Node, node: Node) -> bool:
+        if is_a(user, "aten.layer_norm", "aten.rms_norm"):
+            return user.args[0] is node and len(argument(user, "normalized_shape")) == 1
+        return _NORMALIZED in user.meta and is_a(user, "aten.add", "aten.clone")
+
+    for node in reversed(module.graph.nodes):
+        if node.users and all(normalizes(user, node) for user in node.users):
+            node.meta[_NORMALIZED] = True
 
 
 class Refined(Quantizer):  # type: ignore[misc]
@@ -162,6 +176,7 @@ def _for_activation(stock: Any, sites: list[Site], program: Program) -> Any:
     observer.constant = all(map(program.is_constant, tensors))
     observer.once = observer.constant and len(tensors) == 1
     observer.indexes_table = any(_is_lookup(site[1]) for site in sites if isinstance(site, tuple))
+    observer.normalized = observer.levels <= 255 and all(_NORMALIZED in t.meta for t in tensors)
     sources = [t for t in tensors if not is_a(t, *MOVES) or tensors.isdisjoint(t.all_input_nodes)]
     lows, highs = zip(*(_known_range(source, program) for source in sources), strict=True)
     observer.floor, observer.ceiling = min(lows), max(highs)

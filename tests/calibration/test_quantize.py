@@ -202,3 +202,12 @@ def test_integer_tensors_are_left_alone(table):
     assert not order.is_floating_point()
     assert order.tolist() == [1003, 1002, 1001, 1000]
     assert sqnr(model(x)[0], values) > 30
+
+
+@pytest.mark.parametrize("table", ["tosa", "qnn-htp"])
+def test_one_loud_token_before_a_norm_does_not_drown_the_others(table):
+    model, batches = nn.LayerNorm(384), noise(6, 1, 24, 384)
+    for batch in batches:
+        batch[0, 0, 7] = 200
+    plain = accuracy(model, lambda x: model((x / 0.8).round() * 0.8), batches[4:])
+    assert accuracy(model, qp.quantize(model, batches[:4], table), batches[4:]) > plain + 1

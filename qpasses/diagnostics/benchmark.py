@@ -1,6 +1,5 @@
 """`benchmark`: what each pass costs in time and memory, and how that grows with the graph."""
 
-import gc
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -160,7 +159,6 @@ def _run(passes: Any, program: ProgramLike, meter: Meter) -> list[_Sample]:
     """A sample for each pass."""
     samples, nodes = [], _count(program)
     fresh = fresh_copy(program)
-    gc.collect()
     for applied in apply(passes, fresh, meter):
         samples.append(_Sample(applied.name, applied.cost, nodes, nodes := _count(applied.program)))
     return samples

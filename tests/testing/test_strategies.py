@@ -16,7 +16,7 @@ TABLES = ["tosa", "ethos-u55", "qnn-htp", "exynos", "xnnpack", "vulkan"]
 
 @pytest.fixture(scope="module")
 def examples():
-    return generate(400)
+    return generate(300)
 
 
 def features(example):

@@ -184,7 +184,7 @@ class Draft:
             return self._round(value, self.choose(replace(same, scale=same.scale * 2), same, None))
         if way == "requantize":
             again = self._round(usual, self.choose(None, None, self.conversions[usual][1].encoding))
-            return self._round(again) if self.one_in(4) else again
+            return self._round(again) if self.one_in(2) else again
         if way == "moved" and self.limits.runs(aten.permute):
             op = aten.permute_copy.default if self.edge else aten.permute.default
             order = list(reversed(range(len(value.shape))))

@@ -132,11 +132,11 @@ def _scores(node: Node) -> tuple[Any, int | None]:
         return node.args[0], argument(node, "dim")
     if is_a(node, "aten.scaled_dot_product_attention") and is_float(argument(node, "attn_mask")):
         return argument(node, "attn_mask"), None
-    if is_a(node, "aten.amax") and len(node.users) == 1 and len(argument(node, "dim")) == 1:
-        (shift,) = node.users
+    if is_a(node, "aten.amax") and len(node.users) == 1:
+        (shift,), dims = node.users, torch.utils._pytree.tree_leaves(argument(node, "dim"))
         subtracts = is_a(shift, "aten.sub") and shift.args[:2] == (node.args[0], node)
-        if subtracts and [is_a(user, "aten.exp") for user in shift.users] == [True]:
-            return node.args[0], argument(node, "dim")[0]
+        if subtracts and len(dims) == 1 and [is_a(user, "aten.exp") for user in shift.users] == [True]:
+            return node.args[0], dims[0]
     return None, None
 
 

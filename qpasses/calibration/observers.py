@@ -134,6 +134,8 @@ class RangeObserver(_Observer):
         self.normalized = False
         """Only a norm over its last axis reads the tensor, so an error counts relative to its row."""
         self._rows = _Rows()
+        self.integral = False
+        """It holds whole numbers, which a power of two as the scale keeps exact."""
         self.once = False
         """It sees a single constant."""
         self.mask: float | None = None
@@ -181,7 +183,7 @@ class RangeObserver(_Observer):
         # Most tails decay faster than exponentially. With levels to spare, though, headroom is almost free.
         levels = min(self.levels, TABLE_LEVELS) if self.indexes_table else self.levels
         caution = 0.55 if self.levels <= 255 else 1.0 if self.indexes_table else 3.0
-        headroom = 1.0 if self.levels <= 255 else 0.5  # A norm that follows amplifies the lost bits.
+        headroom = 0.3 if self.levels <= 255 else 0.5
         lows, low_errors = self.below.limits(self.copies, caution, headroom, -self.floor)
         highs, high_errors = self.above.limits(self.copies, caution, headroom, self.ceiling)
         width = 2 * np.maximum(lows[:, None], highs) if self.symmetric else lows[:, None] + highs
@@ -195,7 +197,10 @@ class RangeObserver(_Observer):
 
     def calculate_qparams(self) -> QParams:
         if self._qparams is None:
-            self._qparams = self._calculate_qparams(*torch.tensor(self.bounds()))
+            bounds = torch.tensor(self.bounds())
+            if self.integral:
+                self.coarsen(2 ** math.ceil(math.log2(float(self._calculate_qparams(*bounds)[0]))))
+            self._qparams = self._calculate_qparams(*bounds)
         return self._qparams
 
 

@@ -178,6 +178,7 @@ def _for_activation(stock: Any, sites: list[Site], program: Program) -> Any:
     observer.indexes_table = any(_is_lookup(site[1]) for site in sites if isinstance(site, tuple))
     observer.normalized = observer.levels <= 255 and all(_NORMALIZED in t.meta for t in tensors)
     sources = [t for t in tensors if not is_a(t, *MOVES) or tensors.isdisjoint(t.all_input_nodes)]
+    observer.integral = any(is_a(t, "aten.ceil", "aten.floor", "aten.round", "aten.trunc") for t in sources)
     lows, highs = zip(*(_known_range(source, program) for source in sources), strict=True)
     observer.floor, observer.ceiling = min(lows), max(highs)
     return observer
@@ -197,7 +198,7 @@ def _known_range(node: Node, program: Program) -> tuple[float, float]:
         return argument(node, "min_val"), argument(node, "max_val")
     if is_a(node, "aten.sigmoid", "aten.hardsigmoid", "aten.softmax", "aten.tanh", "aten.sin", "aten.cos"):
         return -1, 1
-    table: Any = node.args[0] if is_a(node, "aten.embedding") else node
+    table: Any = node.args[0] if is_a(node, "aten.embedding", "aten.index_select") else node
     if table.op == "get_attr" and program.is_constant(table) and stored(table).numel():
         low, high = stored(table).aminmax()
         return float(low), float(high)

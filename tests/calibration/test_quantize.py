@@ -211,3 +211,15 @@ def test_one_loud_token_before_a_norm_does_not_drown_the_others(table):
         batch[0, 0, 7] = 200
     plain = accuracy(model, lambda x: model((x / 0.8).round() * 0.8), batches[4:])
     assert accuracy(model, qp.quantize(model, batches[:4], table), batches[4:]) > plain + 1
+
+
+@pytest.mark.parametrize("scheme", ["a8w8", "a16w8"])
+def test_whole_numbers_stay_whole(scheme):
+    x = torch.randn(100) * 3
+    result = qp.quantize(Fn(lambda m, x: x.floor()), [x], "generic", scheme)(x)
+    assert torch.equal(result, result.round())
+
+
+def test_a_maximum_over_one_axis_given_as_a_number():
+    model = Fn(lambda m, x: x.max(-1, keepdim=True).values + x)
+    assert accuracy(model, qp.quantize(model, noise(4, 64, 8), "tosa"), noise(2, 64, 8)) > 30

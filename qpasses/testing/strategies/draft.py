@@ -140,7 +140,10 @@ class Draft:
         if way == "float":
             weight = self.sketch.parameter(draw_tensor(self.draw, shape, None, self.dtype))
         else:
-            encoding = self.encoding(shape, specs or self.limits.weights, 1.0)
+            specs_taken = specs or self.limits.weights
+            encoding = self.encoding(shape, specs_taken, 1.0)
+            if self.limits.table and encoding.axis:  # A backend scales a weight by output channel.
+                encoding = self.encoding([shape[0], *[None] * (len(shape) - 1)], specs_taken, 1.0)
             quantize = self.spelling(encoding, shape)
             tensor = draw_tensor(self.draw, shape, quantize.encoding, self.dtype)
             if way in ("another", "moved"):

@@ -48,14 +48,11 @@ class InsertIOQDQ(TablePass):
             for node, conversion in render(program, uses, masks).items():
                 if conversion.quantizes:
                     node.meta.update(describe(node, conversion))
-            for consumer in {use.consumer for use in masks if any(use.shown)} & integer:
-                # The backend's meta was on a DQ that the op has now absorbed.
+            for consumer in {use.consumer for use in masks} & integer:
+                # The op may now read a Q that was explicit before, or integers whose meta was on their DQ.
                 for node, use in zip(operands(consumer), uses[consumer], strict=True):
-                    if (
-                        use.dequantized
-                        and any(use.shown)
-                        and not (node is use.source and program.is_constant(node))
-                    ):
+                    absorbed = any(use.shown) and not program.is_constant(node)
+                    if use.dequantized and (node is not use.source or absorbed):
                         node.meta = describe(node, use.chain[-1].conversion.inverse()) | node.meta
             retype(program, integers=True)
             program.set_folded(True)

@@ -28,7 +28,7 @@ class Figure:
     @property
     def margin(self) -> str:
         """A difference where more is better (dB, %), and the peer's cost over ours otherwise."""
-        if self.theirs is None:
+        if self.theirs is None or not self.unit:
             return ""
         if self.unit in ("dB", "%"):
             return f"{self.ours - self.theirs:+.1f} {self.unit}"

@@ -6,7 +6,7 @@ from operator import getitem
 from torch.fx import Node
 
 from qpasses.analysis.folding import Folding
-from qpasses.ir import Conversion
+from qpasses.ir import FAMILIES, Conversion
 from qpasses.ir.uses import Use, each
 
 
@@ -18,7 +18,9 @@ def stored_values(folding: Folding) -> dict[Node, Conversion]:
         if output and (output.quantizes or folding.program.is_constant(node)):
             stored[node] = output
             if node.target is getitem and annotation.integer:  # The backend builds the op, not the getitem.
-                stored[folding.program.input_of(node)] = output
+                # A Q with one channel names an axis that the op's other outputs may lack.
+                per_tensor = Conversion.spell(FAMILIES["per_tensor"].quantize, output.encoding, ())
+                stored[folding.program.input_of(node)] = per_tensor or output
     for use in folding.explicit:
         last = use.nodes[-1]
         integer = use.dequantized and folding.annotations[use.consumer].integer

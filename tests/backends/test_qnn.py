@@ -110,6 +110,17 @@ def test_a_group_weight_is_annotated_and_folded_in_its_own_spelling():
     assert_same_bits(run(program, inputs), expected)
 
 
+def test_a_single_channel_marks_a_multi_output_op_per_tensor():
+    def forward(m, x):
+        arguments = m.s, m.z, 1, *I8
+        return QD.dequantize_per_channel(QD.quantize_per_channel(fq(x).topk(1)[0], *arguments), *arguments)
+
+    model = Fn(forward, s=S(1), z=torch.zeros(1, dtype=torch.int64))
+    program = export(model, (X(),))
+    qp.AnnotateQuantAttrs("qnn-htp")(program)
+    assert find(program, "topk").meta["quant_attrs"]["scale"] == model.s.item()
+
+
 def test_a_float_weight_with_a_q_per_channel_is_refused():
     def forward(m, x):
         arguments = m.s, m.z, 0, *I8

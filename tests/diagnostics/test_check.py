@@ -199,6 +199,15 @@ def test_a_bias_that_overflows(table):
     assert qp.check(qp.quantize(conv.eval(), [IMAGE / 100], table), table).findings == ()
 
 
+def test_scales_along_the_input_channels_give_a_bias_no_step():
+    def forward(m, x):
+        weight = QD.dequantize_per_channel(m.w, m.scales, None, 1, -128, 127, torch.int8)
+        return fq(F.linear(fq(x), weight, m.b))
+
+    report = check(forward, "exynos", w=WEIGHT, scales=torch.rand(32) + 0.1, b=torch.ones(4))
+    assert "bias-overflow" not in rules(report)
+
+
 @pytest.mark.parametrize(("smaller", "details"), [(0.25, []), (0.1, ["scales move by up to 25%"])])
 def test_block_scales_that_the_backend_rounds(smaller, details):
     def forward(m, x):

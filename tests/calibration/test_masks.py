@@ -34,10 +34,17 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("kind", MASKED)
+SCHEMES = [("qnn-htp", "a16w8", 55), ("tosa", "a16w8", 55), ("generic", "a8w8", 26)]
+
+
+@pytest.mark.filterwarnings("error:Nothing was quantized")
 @pytest.mark.parametrize(
-    ("table", "scheme", "decibels"),
-    [("qnn-htp", "a16w8", 55), ("tosa", "a16w8", 55), ("generic", "a8w8", 26), ("xnnpack", "a8w8", 26)],
+    ("kind", "table", "scheme", "decibels"),
+    [
+        *((kind, *scheme) for kind in MASKED for scheme in SCHEMES),
+        # XNNPACK quantizes no op of the other two.
+        *((kind, "xnnpack", "a8w8", 26) for kind in MASKED if kind not in ("filled", "attention")),
+    ],
 )
 def test_a_mask_does_not_ruin_the_softmax(kind, table, scheme, decibels):
     quantized = qp.quantize(MASKED[kind], noise(4, 1, 8, 8, 8), table, scheme=scheme)

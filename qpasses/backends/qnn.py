@@ -16,7 +16,7 @@ from qpasses.errors import QPassesError
 from qpasses.ir import Conversion, qdq_row
 from qpasses.ir.uses import Use
 from qpasses.ir.values import in_dependency_order
-from qpasses.tables.ops import lookup_names
+from qpasses.tables.ops import is_a
 
 KEYS = ("quant_attrs", "requantize", "q_tensor_io", "bypass_node", "fallback_node")
 _WEIGHTED = ("aten.convolution", "aten.linear")  # These also take a quantized weight beside a float input.
@@ -67,7 +67,7 @@ def describe_integers(node: Node, conversion: Conversion) -> dict[str, Any]:
 def _is_weight_of_op(folding: Folding, use: Use) -> bool:
     if not folding.is_weight(use) or folding.annotations[use.source].output is None:
         return False
-    weighted = use.consumer.op == "call_function" and lookup_names(use.consumer.target)[-1] in _WEIGHTED
+    weighted = use.consumer.op == "call_function" and is_a(use.consumer.target, *_WEIGHTED)
     return weighted or folding.annotations[use.consumer].integer
 
 

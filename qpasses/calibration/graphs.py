@@ -10,7 +10,8 @@ from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
 
 from qpasses.ir import bind
-from qpasses.tables.ops import lookup_names
+from qpasses.ir.ops import output_channel_axis
+from qpasses.tables import ops
 
 FROZEN = "qpasses_frozen"
 """In the meta of a weight that arrived quantized, whose values must not change."""
@@ -23,8 +24,7 @@ MOVES = (
 
 def is_a(node: Any, *names: str) -> bool:
     """Whether a node calls one of these ops, under any spelling that tables know."""
-    calls = isinstance(node, Node) and node.op == "call_function"
-    return calls and any(name in names for name in lookup_names(node.target))
+    return isinstance(node, Node) and node.op == "call_function" and ops.is_a(node.target, *names)
 
 
 def is_float(node: Any) -> bool:
@@ -90,7 +90,7 @@ class Layer:
     @property
     def axis(self) -> int:
         """The weight's axis of output channels."""
-        return int("transpose" in str(self.node.target) or bool(argument(self.node, "transposed")))
+        return output_channel_axis(self.node)
 
     @property
     def groups(self) -> int:

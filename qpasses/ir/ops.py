@@ -50,6 +50,11 @@ def bind(node: Node) -> dict[str, Any]:
     return arguments
 
 
+def output_channel_axis(node: Node) -> int:
+    """The axis of a convolution's or a linear's weight along which its output channels lie."""
+    return int("transpose" in aten_op(node.target).name() or bool(bind(node).get("transposed")))
+
+
 def operands(node: Node) -> list[Node]:
     """The nodes that a node reads, once per mention: `x * x` has two operands."""
     found: list[Node] = []

@@ -12,7 +12,7 @@ from qpasses.diagnostics.rules.encodings import matching_schemes, weight_of
 from qpasses.diagnostics.rules.placement import INTEGER
 from qpasses.diagnostics.rules.problem import Problem
 from qpasses.ir import Encoding, bind
-from qpasses.tables.ops import op_name
+from qpasses.ir.ops import output_channel_axis
 
 Problems = Iterator[tuple[Node, Problem]]
 
@@ -51,8 +51,7 @@ def _overflows(flow: Dataflow, node: Node, bias: Node) -> int:
     schemes = matching_schemes(flow, node) if x and weight else []
     if not x or not weight or not schemes or x.block or weight.granularity not in ("tensor", "channel"):
         return 0
-    transposed = "transpose" in op_name(node.target) or bind(node).get("transposed")
-    if weight.block and weight.axis != int(bool(transposed)):  # No step belongs to an output channel.
+    if weight.block and weight.axis != output_channel_axis(node):  # No step belongs to an output channel.
         return 0
     values: Tensor = program.constant(bias).detach().double()
     step = x.scale * torch.as_tensor(weight.scale).double().flatten()

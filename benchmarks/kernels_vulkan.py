@@ -1,5 +1,6 @@
 """The shaders on the best Vulkan device, beside two plain shaders from the same run. Needs glslc."""
 
+import statistics
 import struct
 import subprocess
 from collections.abc import Callable, Iterator
@@ -14,8 +15,12 @@ from qpasses.kernels.dispatches import WORKGROUP
 from qpasses.kernels.layouts import LAYOUTS
 
 SCALE, ZERO_POINT = 0.03, 3
-SHAPE, LARGE_SHAPE = (8, 256, 56, 56), (16, 256, 128, 128)
-TIMES = 4  # dispatches in one submission, so that submitting costs little of the time
+SHAPE = (8, 256, 56, 56)
+LARGE = {
+    "float32": ((16, 256, 128, 128), torch.float32),
+    "float16": ((16, 256, 128, 128), torch.float16),
+    "float32 of odd sizes": ((13, 250, 141, 147), torch.float32),
+}
 
 PLAIN = f"""#version 450
 #extension GL_EXT_shader_16bit_storage : require
@@ -40,6 +45,11 @@ BODIES = {
 }
 
 
+def repeats(device: Device) -> int:
+    """Dispatches in one submission: so many that submitting costs little of the time."""
+    return 32 if device.limits.sectors else 2
+
+
 def plain_shader(device: Device, name: str, x: torch.Tensor) -> Callable[[], None]:
     macros = [
         f"-D{macro}={text}" for macro, text in zip(("TYPE", "OTHER", "BODY"), BODIES[name], strict=True)
@@ -56,34 +66,32 @@ def plain_shader(device: Device, name: str, x: torch.Tensor) -> Callable[[], Non
             windows, count = ((start, size),) * 4, size // itemsize
             groups = -(-count // WORKGROUP)
             device.native.run(
-                pipeline, floats, windows, others, windows, struct.pack("I", count), groups, TIMES
+                pipeline, floats, windows, others, windows, struct.pack("I", count), groups, repeats(device)
             )
 
     return dispatch
 
 
-def our_shader(name: str, x: vulkan.DeviceTensor, layout: str) -> Callable[[], None]:
+def our_shader(device: Device, name: str, x: vulkan.DeviceTensor, layout: str) -> Callable[[], None]:
     words = kernels.quantize(x, SCALE, ZERO_POINT, layout).memory
     multiplier = 1 / SCALE if name == "quantize" else SCALE
-    return lambda: vulkan.run(name, x, words, LAYOUTS[layout], multiplier, ZERO_POINT, -128, 127, times=TIMES)
+    arithmetic = (multiplier, ZERO_POINT, -128, 127)
+    return lambda: vulkan.run(name, x, words, LAYOUTS[layout], *arithmetic, times=repeats(device))
 
 
 def dispatch_only(device: Device, x: torch.Tensor) -> Iterator[Figure]:
     for name in ("quantize", "dequantize"):
-        runners = {"plain": plain_shader(device, name, x), "copy": plain_shader(device, "copy", x)}
+        runners = {"plain": plain_shader(device, name, x)}
         for storage in ("width-buffer", "channels-texture"):
             source = kernels.upload(x, storage)
             runners |= {
-                f"{storage}, {layout}": our_shader(name, source, layout)
+                f"{storage}, {layout}": our_shader(device, name, source, layout)
                 for layout in vulkan.ACTIVATION_LAYOUTS
             }
-        times = {case: time / TIMES for case, time in race(runners, rounds=8).items()}
-        plain, copy = times.pop("plain"), times.pop("copy")
+        times = {case: time / repeats(device) for case, time in race(runners, rounds=8).items()}
+        plain = times.pop("plain")
         for case, time in times.items():
             yield Figure(f"{name} {list(SHAPE)}, {case}", "ms", time, "one element per invocation", plain)
-        yield Figure(
-            f"{name} {list(SHAPE)}, the slowest above", "ms", max(times.values()), "copying the floats", copy
-        )
 
 
 def end_to_end(x: torch.Tensor) -> Iterator[Figure]:
@@ -101,24 +109,32 @@ def end_to_end(x: torch.Tensor) -> Iterator[Figure]:
         )
 
 
-def bandwidth(device: Device, x: torch.Tensor) -> Iterator[Figure]:
-    """A copy moves 8 bytes an element, and the shaders 5."""
-    source = kernels.upload(x)
-    for layout in ("4W", "4C", "4W4C"):
-        on_cpu = kernels.quantize(x, SCALE, ZERO_POINT, layout)
-        assert torch.equal(kernels.quantize(source, SCALE, ZERO_POINT, layout).data, on_cpu.data)
-        runners = {name: our_shader(name, source, layout) for name in ("quantize", "dequantize")}
-        times = race(runners | {"copy": plain_shader(device, "copy", x)}, rounds=3)
-        for name in runners:
-            share = 100 * (5 / times[name]) / (8 / times["copy"])
-            yield Figure(f"{name} 64M elements, {layout}: share of a copy's bandwidth", "%", share)
+def bandwidth(device: Device, case: str, x: torch.Tensor) -> Iterator[Figure]:
+    """The bytes that a shader moves in a second as a share of a copy's, over the six layouts."""
+    copy, bytes_over_copys = plain_shader(device, "copy", x), (x.itemsize + 1) / (2 * x.itemsize)
+    for storage in vulkan.STORAGES if device.limits.sectors else ["width-buffer"]:
+        source, shares = kernels.upload(x, storage), {"quantize": {}, "dequantize": {}}
+        for layout in vulkan.ACTIVATION_LAYOUTS:
+            on_cpu = kernels.quantize(x, SCALE, ZERO_POINT, layout)
+            assert torch.equal(kernels.quantize(source, SCALE, ZERO_POINT, layout).data, on_cpu.data)
+            back = kernels.dequantize(on_cpu, SCALE, ZERO_POINT, device.name, dtype=x.dtype, storage=storage)
+            assert torch.equal(back.cpu(), kernels.dequantize(on_cpu, SCALE, ZERO_POINT, dtype=x.dtype))
+            runners = {name: our_shader(device, name, back, layout) for name in shares}
+            times = race(runners | {"copy": copy}, rounds=5 if device.limits.sectors else 2)
+            for name in shares:
+                shares[name][layout] = 100 * bytes_over_copys * times["copy"] / times[name]
+        for name, share in shares.items():
+            worst = min(share, key=share.get)
+            label = f"{name} 64M {case}, {storage}: median bandwidth (worst: {worst}, {share[worst]:.0f}%)"
+            yield Figure(label, "%", statistics.median(share.values()))
 
 
 def run() -> list[Figure]:
     device, x = find_device("vulkan"), torch.randn(SHAPE)
-    figures = [*dispatch_only(device, x), *end_to_end(x), *bandwidth(device, torch.randn(LARGE_SHAPE))]
-    name = kernels.devices()[device.name].split(" (")[0]
-    return [Figure(f"{name}: {f.case}", f.unit, f.ours, f.peer, f.theirs) for f in figures]
+    figures = [*dispatch_only(device, x), *end_to_end(x)]
+    for case, (shape, dtype) in LARGE.items():
+        figures += bandwidth(device, case, torch.randn(shape, dtype=dtype))
+    return figures
 
 
 if __name__ == "__main__":

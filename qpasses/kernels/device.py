@@ -92,7 +92,7 @@ def open_device(index: int, share_memory: bool = True) -> Device:
         # The shaders index in 32 bits, and divide exactly below 2**31.
         window_bytes=min(native.max_window, 2**31),
         groups=min(native.max_groups, 2**23),
-        # A GPU moves memory in 32-byte sectors. A processor would rather follow a few long streams.
-        sector_words=1 if _native.vulkan_devices()[index][1] == _SOFTWARE else 8,
+        # A processor would rather follow a few long streams.
+        sectors=_native.vulkan_devices()[index][1] != _SOFTWARE,
     )
     return Device(f"vulkan:{index}", native, limits)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from qpasses.kernels.layouts import LAYOUTS, B, C, H, Layout, W
 
 WORKGROUP = 128
+SECTOR_WORDS = 8
 WINDOW_ALIGNMENT = 256  # the most that any device asks for
 
 Windows = tuple[tuple[int, int], ...]  # the offset and size in bytes of four descriptors
@@ -18,7 +19,7 @@ Windows = tuple[tuple[int, int], ...]  # the offset and size in bytes of four de
 class Limits(NamedTuple):
     window_bytes: int
     groups: int
-    sector_words: int  # how many words neighbouring invocations should move together
+    sectors: bool  # the device moves memory in sectors, and is slow to write part of one
 
 
 class Floats(NamedTuple):
@@ -49,7 +50,12 @@ class Axis:
     tile: int  # elements per tile of the layout
     tile_words: int  # between those tiles
     blocked: bool
+    brick: int = 1  # invocations in a brick
     start: int = 0
+
+    @property
+    def bricks(self) -> int:
+        return -(-self.count // self.brick)
 
     @property
     def float_reach(self) -> int:
@@ -97,12 +103,11 @@ class Span(NamedTuple):
 
 
 class Roles(NamedTuple):
-    """The shader's first specialization constants: which axes are its X, Y, BLOCK and RUN."""
+    """The shader's first specialization constants: which axes are its X, Y and BLOCK."""
 
     x: int
     y: int
     block: int
-    run: int
 
 
 @lru_cache(maxsize=256)
@@ -118,12 +123,15 @@ def plan(
     whole_rows = x.size % 4 == 0
     all_rows = all(axis is x or axis.size == axis.count * axis.step for axis in box)
     whole_cell = words.blocked or (words.tile_words == 1 and words.size % 4 == 0)
+    brick = _brick(box, floats.texture) if limits.sectors else []
+    box = tuple(replace(axis, brick=1 << brick.count(place)) for place, axis in enumerate(box))
     parts = list(_split(box, floats.itemsize, limits))
-    all_tiles = all(math.prod(axis.count for axis in part) % WORKGROUP == 0 for part in parts)
-    constants = (*roles, floats.itemsize == 2, transposed, whole_rows, all_rows, whole_cell, all_tiles)
+    all_tiles = all(math.prod(axis.count for axis in part) == _groups(part) * WORKGROUP for part in parts)
+    shape = (floats.itemsize == 2, transposed, whole_rows, all_rows, whole_cell, all_tiles)
+    constants = (*roles, int("".join(map(str, (1, *brick[::-1]))), 4), *shape)
     word_span = Span(word_offset, 4, layout.strides(floats.sizes)[1] // 4)
     word_starts = [words.word(lane) for lane in range(4)]
-    return constants, tuple(_dispatch(part, roles, floats, word_span, word_starts, limits) for part in parts)
+    return constants, tuple(_dispatch(part, roles, floats, word_span, word_starts) for part in parts)
 
 
 def texture_extent(sizes: tuple[int, ...], packed_axis: int) -> tuple[int, int, int]:
@@ -141,10 +149,15 @@ def _box(layout: Layout, floats: Floats) -> tuple[Box, Roles]:
     sizes, x = floats.sizes, floats.packed_axis
     strides, _ = layout.strides(sizes)
     order = buffer_order(W if floats.texture else x)[::-1]
-    # A tile must span the layout's word, and should span its block.
     y = min(
         (axis for axis in order if axis != x),
-        key=lambda axis: (axis != layout.word, axis != layout.block, sizes[axis] == 1, strides[axis]),
+        key=lambda axis: (
+            axis != layout.word,  # a tile must span the layout's word
+            axis != layout.block and sizes[axis] == 1,
+            floats.texture and axis == H,  # two rows share a sector, so one store should reach both
+            axis != layout.block,
+            strides[axis],
+        ),
     )
     box = tuple(
         Axis(
@@ -159,17 +172,35 @@ def _box(layout: Layout, floats: Floats) -> tuple[Box, Roles]:
         for place, axis in enumerate(order)
     )
     block = 4 if layout.block in (None, x, y) else order.index(layout.block)
-    run = min(range(4), key=lambda place: box[place].word(box[place].step))
-    return box, Roles(order.index(x), order.index(y), block, run)
+    return box, Roles(order.index(x), order.index(y), block)
+
+
+def _brick(box: Box, texture: bool) -> list[int]:
+    """The axes along which a brick doubles in turn, until it holds whole sectors of floats and of words."""
+    brick = [place for place in ((0, 1) if texture else (0,)) if box[place].count > 1]
+    while True:
+        strides = {
+            place: axis.word(axis.step << brick.count(place))
+            for place, axis in enumerate(box)
+            if axis.count > 1 << brick.count(place)
+        }
+        if min(strides.values(), default=SECTOR_WORDS) >= SECTOR_WORDS:
+            return brick
+        brick.append(min(strides, key=strides.__getitem__))
+
+
+def _groups(box: Box) -> int:
+    return -(-math.prod(axis.bricks * axis.brick for axis in box) // WORKGROUP)
 
 
 def _split(box: Box, itemsize: int, limits: Limits) -> Iterator[Box]:
     """Halves the box along whichever axis does most to break a limit, until none is broken."""
     room = limits.window_bytes - 2 * WINDOW_ALIGNMENT
+    most_bricks = limits.groups * WORKGROUP // math.prod(axis.brick for axis in box)
     for total, shares, limit in (
         (sum, [axis.float_reach * itemsize for axis in box], room),
         (sum, [axis.word_reach * 4 for axis in box], room),
-        (math.prod, [axis.count for axis in box], limits.groups * WORKGROUP),
+        (math.prod, [axis.bricks for axis in box], most_bricks),
     ):
         if total(shares) > limit:
             cut = shares.index(max(shares))
@@ -179,9 +210,7 @@ def _split(box: Box, itemsize: int, limits: Limits) -> Iterator[Box]:
     yield box
 
 
-def _dispatch(
-    box: Box, roles: Roles, floats: Floats, word_span: Span, word_starts: list[int], limits: Limits
-) -> Dispatch:
+def _dispatch(box: Box, roles: Roles, floats: Floats, word_span: Span, word_starts: list[int]) -> Dispatch:
     first = sum(axis.word(axis.start) for axis in box)
     reach = sum(axis.word_reach for axis in box)
     word_windows, word_starts = word_span.windows([first + start for start in word_starts], reach)
@@ -198,23 +227,17 @@ def _dispatch(
         )
         float_strides = [axis.float_stride * axis.step for axis in box]
 
-    # Neighbouring invocations first step along the words' innermost axis, until they fill a sector.
-    counts = [axis.count for axis in box]
-    tiles, inner = math.prod(counts), box[roles.run]
-    run = math.gcd(inner.count, max(1, limits.sector_words // inner.word(inner.step)))
-    counts[roles.run] //= run
-    shifts = [(count - 1).bit_length() for count in (*counts[:3], run)]
+    shifts = [(axis.bricks - 1).bit_length() for axis in box[:3]]
     fields = (
         *(axis.size for axis in box),
         *float_starts,
         *float_strides,
         *word_starts,
         *(axis.word(max(axis.step, axis.tile)) for axis in box),
-        *counts[:3],
-        tiles,
-        *(2 ** (32 + shifts[place]) // counts[place] + 1 for place in range(3)),
+        *(axis.count for axis in box),
+        *(2 ** (32 + shift) // axis.bricks + 1 for shift, axis in zip(shifts, box[:3], strict=True)),
         int.from_bytes(bytes(shifts), "little"),
     )
     # A reciprocal's 33rd bit is implied, and a stride that long is along an axis of one tile.
     push_constants = struct.pack("28I", *(field % 2**32 for field in fields))
-    return Dispatch(float_windows, word_windows, push_constants, -(-tiles // WORKGROUP))
+    return Dispatch(float_windows, word_windows, push_constants, _groups(box))

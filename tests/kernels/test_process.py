@@ -67,7 +67,7 @@ def test_the_validation_layers_report_nothing():
 
         exercise(torch.randn(2, 31, 41, 43))
         device._opened[0] = device.open_device(0, share_memory=False)
-        device._opened[0].limits = dispatches.Limits(window_bytes=2**16, groups=8, sector_words=8)
+        device._opened[0].limits = dispatches.Limits(window_bytes=2**16, groups=8, sectors=True)
         exercise(torch.randn(2, 31, 41, 43))
         device._opened.clear()
         print("libVkLayer_khronos_validation" in open("/proc/self/maps").read())

@@ -34,7 +34,7 @@ def small_gpu(monkeypatch):
     """The device, with no shared memory like a discrete GPU, and with limits that small tensors pass."""
     index = int(device.find_device("vulkan").name.removeprefix("vulkan:"))
     small = device.open_device(index, share_memory=False)
-    small.limits = Limits(window_bytes=2048, groups=1, sector_words=8)
+    small.limits = Limits(window_bytes=2048, groups=1, sectors=True)
     monkeypatch.setitem(device._opened, index, small)
 
 
@@ -44,9 +44,12 @@ def test_activations_are_executorchs_bytes():
         assert_same_bits(kernels.quantize(case["input"].float(), *arguments).data, case["packed"])
 
 
+@pytest.mark.parametrize("sectors", [False, True], ids=["in streams", "in bricks"])
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("layout", ACTIVATIONS)
-def test_every_layout_storage_and_tail(layout, storage):
+def test_every_layout_storage_and_tail(layout, storage, sectors, monkeypatch):
+    opened = device.find_device("vulkan")
+    monkeypatch.setattr(opened, "limits", opened.limits._replace(sectors=sectors))
     half = (ACTIVATIONS.index(layout) + list(STORAGES).index(storage)) % 2
     whole, ragged = (torch.float32, torch.float16) if half else (torch.float16, torch.float32)
     check(reference.hard_floats((2, 8, 8, 16), 0.1, whole), layout, storage)

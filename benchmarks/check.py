@@ -12,6 +12,16 @@ from tests.cases import Fn
 from tests.diagnostics.partitioners import GRAPHS, build, compare_with_partitioner, partitioner, quantized
 
 TABLES = ("xnnpack", "ethos-u55")
+# QNN's own passes raise on these, before its partitioner has decided.
+QNN_FAILS = ("computed_weight", "masked", "odd_convolutions")
+NAMES = [*GRAPHS]
+# A share for each keeps the run short. Between them, the first two cover all.
+SHARES = {
+    "xnnpack": NAMES[-30:],
+    "ethos-u55": NAMES[:30],
+    "vulkan": NAMES[-30:],
+    "qnn-htp": [name for name in NAMES[::3] if name not in QNN_FAILS],
+}
 
 
 def resnet():
@@ -57,13 +67,12 @@ def speed(table, program):
 def run() -> list[Figure]:
     torch.manual_seed(0)
     figures = []
-    # Thirty graphs each keep the run short, and between them cover all.
-    for table, names in zip(TABLES, ([*GRAPHS][-30:], [*GRAPHS][:30]), strict=True):
+    for table, names in SHARES.items():
         graphs = (quantized(*build(name), table) for name in names)
         figures.append(agreement(f"{len(names)} small graphs", table, graphs))
     for name, load in MODELS.items():
         model, inputs = load()
-        for table in TABLES:
+        for table in SHARES if load is resnet else TABLES:
             program = torch.export.export(qp.quantize(model.eval(), [inputs], table), inputs)
             if load is resnet and table == "xnnpack":  # The quicker lowering, and so the harder one to beat.
                 figures.append(speed(table, program))

@@ -68,9 +68,10 @@ _TensorDType = Literal[
     "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
 ]
 ConditionName = Literal[
-    "constant_sizes", "even_padding", "four_dims", "global_pool", "indices_unused", "last_dim",
-    "leading_indices", "no_cropping", "plain_long_strides", "same_dtype", "several_inputs", "spatial_dims",
-    "static_shapes", "stride_within_kernel", "undilated_strides", "ungrouped_per_channel",
+    "called_directly", "constant_sizes", "equal_windows", "even_padding", "final_index", "four_dims",
+    "global_pool", "indices_unused", "last_dim", "leading_indices", "no_cropping", "one_normalized_dim",
+    "plain_long_strides", "row_or_kept_dims", "same_dtype", "several_inputs", "spatial_dims", "static_shapes",
+    "stride_within_kernel", "unbatched_floats", "undilated_strides", "ungrouped_per_channel",
 ]  # fmt: skip
 
 DType = Annotated[_DType, one_of("dtype", _DType)]

@@ -3,39 +3,45 @@
 import contextlib
 import copy
 from collections import defaultdict
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm.partition import qnn_partitioner
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.backends.qualcomm.utils import utils as qnn
+from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnn
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from torch import nn
 
 from qpasses.analysis import Dataflow
+from qpasses.diagnostics.hosting import fresh_copy
 from qpasses.ir import Program
 from qpasses.tables.ops import is_a
+from tests.calibration.stock import stock_quantizer
 from tests.cases import Fn
-from tests.oracles import arm_quantizer, float_graph, pt2e
+from tests.oracles import float_graph, pt2e
 
 
 def partitioner(table):
-    return (
-        XnnpackPartitioner() if table == "xnnpack" else EthosUPartitioner(EthosUCompileSpec(f"{table}-128"))
-    )
+    if table == "qnn-htp":
+        options = qnn.generate_htp_compiler_spec(use_fp16=False)
+        return qnn_partitioner.QnnPartitioner(
+            qnn.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, options)
+        )
+    if table.startswith("ethos"):
+        return EthosUPartitioner(EthosUCompileSpec(f"{table}-128"))
+    return {"xnnpack": XnnpackPartitioner, "vulkan": VulkanPartitioner}[table]()
 
 
 def quantized(model, inputs, table, scheme="a8w8", dynamic_shapes=None):
     """The ExportedProgram that the backend's own tutorial gives, or the float one."""
     if scheme != "float":
-        if table == "xnnpack":
-            config = xnn.get_symmetric_quantization_config(
-                is_per_channel=True, is_dynamic=scheme == "dynamic"
-            )
-            quantizer = xnn.XNNPACKQuantizer().set_global(config)
-        else:
-            quantizer = arm_quantizer(f"{table}-128", scheme)
+        quantizer = stock_quantizer("xnnpack" if table == "vulkan" else table, scheme)
         model = pt2e(float_graph(copy.deepcopy(model), inputs, dynamic_shapes), quantizer, [inputs])
     return torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
 
@@ -63,6 +69,26 @@ class _Witness(Partitioner):
         raise _Seen
 
 
+@contextlib.contextmanager
+def _without_qnn_sdk():
+    """The stand-in for QNN's validator accepts whatever the node builders can build."""
+    judge = qnn_partitioner.QnnOperatorSupport.is_node_supported
+
+    def is_node_supported(self, modules, node):
+        try:
+            return judge(self, modules, node)
+        except KeyError:  # An op with no builder stops the lowering, until the user skips it by name.
+            if node.target.__name__ in self.node_visitors:
+                raise
+            return False
+
+    with (
+        mock.patch.object(qnn_partitioner, "get_current_qnn_manager"),
+        mock.patch.object(qnn_partitioner.QnnOperatorSupport, "is_node_supported", is_node_supported),
+    ):
+        yield
+
+
 def compare_with_partitioner(program, report):
     """The number of ops, those on which the report is wrong, and whether anything was really delegated.
 
@@ -71,10 +97,14 @@ def compare_with_partitioner(program, report):
     ops = Dataflow(Program(program)).ops
     for index, node in enumerate(ops):
         node.meta["custom"] = {**node.meta.get("custom", {}), "origin": index}
-    witness = _Witness(partitioner(report.table))
+    witness, passes = _Witness(partitioner(report.table)), None
     config = EdgeCompileConfig(_check_ir_validity=False)
-    with contextlib.suppress(_Seen):
-        to_edge_transform_and_lower(program, partitioner=[witness], compile_config=config)
+    if report.table == "qnn-htp":
+        manager, config = get_qnn_pass_manager_cls()(), qnn.qnn_edge_config()
+        program = manager.transform_for_export_pipeline(fresh_copy(program))
+        passes = manager.get_to_edge_transform_passes(program)
+    with contextlib.suppress(_Seen), _without_qnn_sdk():
+        to_edge_transform_and_lower(program, passes, [witness], compile_config=config)
     on_cpu = {node for region in report.regions if region.kind == "cpu" for node in region.ops}
     wrong = [node for index, node in enumerate(ops) if all(witness.tagged[index]) == (node in on_cpu)]
     return len(ops), wrong, any(map(any, witness.tagged.values()))
@@ -99,6 +129,20 @@ def _on_tokens(fn, **state):
 def _attention(m, x):
     q = x.view(1, 6, 2, 8).transpose(1, 2)
     return ((q @ q.transpose(2, 3) / 3).softmax(-1) @ q).transpose(1, 2).reshape(1, 6, 16)
+
+
+def _odd_forms(m, x):
+    """Forms of common ops that one backend or another lacks."""
+    reductions = x.mean(), x.sum(2), x.amax(-1), x.norm(dim=-1), x.topk(2, 2).values
+    pools = F.max_pool2d(x, 2, 1, dilation=2), F.adaptive_avg_pool2d(x, 3)
+    others = (
+        x.clamp(min=x.sin()),
+        x.round(decimals=1),
+        x[None].tanh(),
+        F.layer_norm(x, x.shape[1:]),
+        F.mish(x),
+    )
+    return *reductions, *pools, *others
 
 
 with torch.random.fork_rng(devices=[]):
@@ -205,6 +249,11 @@ with torch.random.fork_rng(devices=[]):
                 torch.maximum(x.exp().log1p().reciprocal(), x.erf()).floor() % 2 + x.sign() / (x.abs() + 1)
             )
         ),
+        "batched": lambda: (
+            nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.ConvTranspose2d(4, 4, 2, 2)),
+            (torch.randn(2, 4, 8, 8),),
+        ),
+        "odd_forms": _image(Fn(_odd_forms)),
         "view_only": lambda: (nn.Flatten(), (torch.randn(2, 3, 4),)),
         "sort_only": lambda: (Fn(lambda m, x: x.sort().values), (torch.randn(2, 8),)),
     }

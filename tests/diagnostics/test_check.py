@@ -35,15 +35,11 @@ def rules(report):
 
 # The benchmark runs the rest.
 SAMPLE = {
-    "xnnpack": [
-        "classifier",
-        "sparse_pool",
-        "attention",
-        "pools_1d",
-        "matrix_products",
-    ],
+    "xnnpack": ["classifier", "sparse_pool", "attention", "pools_1d", "matrix_products"],
     "ethos-u55": ["padding", "long_stride", "conv3d", "where", "embedding", "argmax"],
     "ethos-u85": ["odd_convolutions", "upsample"],
+    "vulkan": ["batched", "rms_norm", "odd_forms"],
+    "qnn-htp": ["odd_forms"],
 }
 
 
@@ -55,6 +51,13 @@ def test_agrees_with_the_real_partitioner(name, table):
     assert wrong == []
     assert any_delegated == ("nothing-delegated" not in rules(report))
     assert not {"shared-encoding", "bias-overflow", "mask-range", "unsupported-encoding"} & {*rules(report)}
+
+
+def test_vulkan_takes_no_batch_of_images_in_float():
+    program = quantized(*build("batched"), "vulkan", "float")
+    report = qp.check(program, "vulkan")
+    assert rules(report).count("op-limit") == 2
+    assert compare_with_partitioner(program, report)[1] == []
 
 
 @pytest.mark.parametrize("fault", ["float", "dynamic", "other quantizer", "views only"])

@@ -81,9 +81,7 @@ def vulkan(name):
     from executorch.backends.vulkan.op_registry import vulkan_supported_ops
     from executorch.backends.vulkan.partitioner.vulkan_partitioner import ops_not_to_decompose
 
-    return [
-        op_name(op).replace("::", ".").replace("et_vk.rms", "aten.rms") for op in vulkan_supported_ops
-    ], ops_not_to_decompose
+    return [op_name(op).replace("::", ".") for op in vulkan_supported_ops], ops_not_to_decompose
 
 
 def _mentioned(files):
@@ -98,6 +96,9 @@ def test_the_backend_has_every_op_of_its_table(name):
     real = {known for op in ops if "." in op_name(op) for known in own_names(op)}
     claimed = [op for op, rule in table.ops.items() if rule.native and not rule.rewritten]
     names = {op: {op, LOWERED_AS.get(op), *lookup_names(op)[len(own_names(op)) :]} for op in claimed}
+    for op in claimed:
+        if "called_directly" in table.ops[op].requires:  # The backend turns it into another overload.
+            names[op].add(own_names(op)[-1])
     assert [op for op in claimed if not names[op] & real] == []
 
     # Q/DQ ops are kept for the passes, whatever the backend asks.

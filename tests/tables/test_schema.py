@@ -33,7 +33,7 @@ GROUPS = encoding(torch.int8, -8, 7, (1, 16))
         ("qnn-htp", [1, 1, 1, 1], [1, 1, 1, 1]),
         ("exynos", [0, 1, 0, 0], [0, 1, 0, 0]),
         ("xnnpack", [1, 1, 1, 1], [0, 0, 0, 0]),
-        ("vulkan", [1, 1, 1, 0], [1, 1, 1, 0]),
+        ("vulkan", [1, 1, 1, 0], [1, 1, 0, 0]),
     ],
 )
 def test_which_norms_stay_whole(table, kept, run):

@@ -112,7 +112,9 @@ def _describe(value: Any) -> Any:
 
 @cache
 def _decompositions() -> dict[Any, Any]:
-    return dict(torch._decomp.core_aten_decompositions())
+    """ExecuTorch adds one to PyTorch's."""
+    vector_norm = torch._decomp.get_decompositions([torch.ops.aten.linalg_vector_norm.default])
+    return {**torch._decomp.core_aten_decompositions(), **vector_norm}
 
 
 def _trace(call: Call) -> torch.fx.Graph | None:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from qpasses.analysis.dataflow import is_dequantize
 from qpasses.diagnostics.rules.call import Call
 from qpasses.diagnostics.rules.problem import Problem
-from qpasses.ir import bind, qdq_row
+from qpasses.ir import Program, bind, qdq_row
 from qpasses.tables import Rule
 from qpasses.tables.fields import ConditionName
 
@@ -100,6 +101,11 @@ def _constant_sizes(call: Call) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
+def _equal_windows(call: Call) -> bool:
+    sizes = zip(reversed(call.inputs[0].shape), reversed(_values(call, "output_size")), strict=False)
+    return all(isinstance(whole, int) and whole % part == 0 for whole, part in sizes)
+
+
 def _even_padding(call: Call) -> bool:
     """Uneven padding is lowered as a separate pad."""
     steps = zip(_kernel(call), _pair(_values(call, "dilation")), strict=False)
@@ -115,10 +121,39 @@ def _indices_unused(call: Call) -> bool:
     return not any(user.target is getitem and user.args[1] and user.users for user in call.node.users)
 
 
+def _indexed(call: Call) -> list[bool]:
+    """For each dimension that an index names, whether it has a tensor rather than `:`."""
+    return [index is not None for index in call.arguments.get("indices", ())]
+
+
 def _plain_long_strides(call: Call) -> bool:
     padded = call.arguments.get("padding") == "same" or any(_values(call, "padding"))
     steps = zip(_pair(_values(call, "stride")), _pair(_values(call, "dilation")), strict=False)
     return all(stride <= 3 or (dilation == 1 and not padded) for stride, dilation in steps)
+
+
+def _row_or_kept_dims(call: Call) -> bool:
+    """A texture holds the batch and the channels on one axis."""
+    dims, shape = _dims(call), call.inputs[0].shape
+    if dims == {-1}:
+        return True
+    crosses_batches = len(shape) == 4 and (-4 in dims or (-3 in dims and not _is_one(shape[0])))
+    return (
+        bool(call.arguments.get("keepdim"))
+        and len(dims) in (1, 2)
+        and len(shape) <= 4
+        and not crosses_batches
+    )
+
+
+def _unbatched_floats(call: Call) -> bool:
+    x = call.inputs[0]
+    return x.dim() < 4 or _is_one(x.shape[0]) or is_dequantize(Program.input_of(call.node))
+
+
+def _is_one(size: int | torch.SymInt) -> bool:
+    """Comparing a symbolic size would add a guard to the caller's program."""
+    return isinstance(size, int) and size == 1
 
 
 def _stride_within_kernel(call: Call) -> bool:
@@ -136,29 +171,32 @@ def _ungrouped_per_channel(call: Call) -> bool:
 
 
 CONDITIONS: dict[ConditionName, tuple[str, Callable[[Call], bool]]] = {
+    "called_directly": ("the model to call this op itself", lambda call: call.whole is None),
     "constant_sizes": ("fixed target sizes, or -1", _constant_sizes),
+    "equal_windows": ("an output size that divides the input's", _equal_windows),
     "even_padding": ('an odd kernel with padding="same"', _even_padding),
+    "final_index": ("no `:` after the index tensor", lambda call: all(_indexed(call)[-1:])),
     "four_dims": ("an input of four dimensions", lambda call: call.tensors[0].dim() == 4),
-    "leading_indices": (
-        "the indices to start at the first dimension",
-        lambda call: all(index is not None for index in call.arguments.get("indices", ())),
-    ),
-    "global_pool": (
-        "a 1x1 output",
-        lambda call: _values(call, "output_size") == [1, 1],
-    ),
+    "global_pool": ("a 1x1 output", lambda call: _values(call, "output_size") == [1, 1]),
     "indices_unused": ("the indices to go unused", _indices_unused),
     "last_dim": ("`dim` to be the last dimension", lambda call: _dims(call) == {-1}),
+    "leading_indices": ("the indices to start at the first dimension", lambda call: all(_indexed(call))),
     "no_cropping": ("padding that is not negative", lambda call: min(_values(call, "pad"), default=0) >= 0),
+    "one_normalized_dim": (
+        "to normalize one dimension",
+        lambda call: len(_values(call, "normalized_shape")) < 2,
+    ),
     "plain_long_strides": ("no padding or dilation with a stride above 3", _plain_long_strides),
+    "row_or_kept_dims": (
+        "to reduce the last dimension, or one or two others with keepdim",
+        _row_or_kept_dims,
+    ),
     "same_dtype": ("the dtype to stay the same", lambda call: len({t.dtype for t in call.tensors}) == 1),
     "several_inputs": ("at least two different inputs", _several_inputs),
-    "spatial_dims": (
-        "to reduce the last two dimensions",
-        lambda call: _dims(call) == {-1, -2},
-    ),
+    "spatial_dims": ("to reduce the last two dimensions", lambda call: _dims(call) == {-1, -2}),
     "static_shapes": ("static shapes for this op", lambda call: not call.dynamic_shape),
     "stride_within_kernel": ("a stride no longer than the kernel", _stride_within_kernel),
+    "unbatched_floats": ("a batch of one, or a quantized input", _unbatched_floats),
     "undilated_strides": ("a stride of 1 with dilation", _undilated_strides),
     "ungrouped_per_channel": ("per-tensor weights when groups > 1", _ungrouped_per_channel),
 }

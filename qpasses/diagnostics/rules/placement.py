@@ -163,7 +163,7 @@ class _Judge:
         message = "The backend does not run this op."
         remedy = "Replace it with ops that the backend runs, or move it out of the model."
         if rule.keep:
-            remedy = "Leave it: it runs on the CPU, which beats decomposing it."
+            remedy = "Leave it: falling back to the CPU beats decomposing it."
         elif norm := next((name for op, name in _NORM_PASSES.items() if call.is_a(op)), None):
             remedy = f"Apply qp.{norm}({self.table.name!r}) before quantizing, or use qp.quantize."
         elif rule.rewritten and rule.native:

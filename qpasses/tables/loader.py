@@ -31,14 +31,15 @@ class _Group(Rule):
     ops: Many[OpName]
 
 
+_RemovableScheme = Annotated[Scheme | None, BeforeValidator(lambda value: None if value is False else value)]
+
+
 class _File(Backend):
     """One file, as written."""
 
     version: int = Field(alias="schema")
     extends: str | None = None
-    schemes: Named[Annotated[Scheme | None, BeforeValidator(lambda s: None if s is False else s)]] = Field(
-        default_factory=dict
-    )
+    schemes: Named[_RemovableScheme] = Field(default_factory=dict)
     groups: Named[_Group] = Field(default_factory=dict)
     ops: dict[OpName, Rule] = Field(default_factory=dict)
     defaults: Rule = Field(default_factory=Rule)
@@ -79,16 +80,12 @@ def load_table(table: TableLike) -> Table:
         raise QPassesError(f"A table is a built-in name, a path or a Table, not {type(table).__name__}.")
     if isinstance(table, str) and table in builtin_names():
         return _load_builtin(table)
-    return _load(_locate(table, Path()))
+    return _merge(_lineage(_locate(table, Path())))
 
 
 @cache
 def _load_builtin(name: str) -> Table:
-    return _load(_BUILTIN / f"{name}.toml")
-
-
-def _load(path: Path) -> Table:
-    return _merge(_lineage(path), path)
+    return _merge(_lineage(_BUILTIN / f"{name}.toml"))
 
 
 def _locate(reference: str | os.PathLike[str], folder: Path, context: str = "") -> Path:
@@ -113,8 +110,8 @@ def _lineage(path: Path) -> list[tuple[Path, _File]]:
             file = _read(parent)
         except QPassesError as error:
             raise QPassesError(f"{child}: extends: {error}") from None
-        chain = " -> ".join(str(p) for p, _ in reversed([(parent, file), *files]))
         if any(parent.samefile(seen) for seen, _ in files):
+            chain = " -> ".join(str(p) for p, _ in reversed([(parent, file), *files]))
             raise QPassesError(f"{child}: extends: the tables form a cycle: {chain}. Remove one `extends`.")
         if len(files) > MAX_EXTENDS:
             raise QPassesError(f"{path}: extends: more than {MAX_EXTENDS} tables deep. Merge some of them.")
@@ -137,7 +134,8 @@ def _read(path: Path) -> _File:
     except (ValueError, RecursionError) as error:
         # The line's repr shows what an editor hides, such as a no-break space.
         place = re.search(r"at line (\d+)", str(error))
-        line = f", in {text.split(chr(10))[int(place[1]) - 1]!r:.120}" if place else ""
+        lines = text.split("\n")
+        line = f", in {lines[int(place[1]) - 1]!r:.120}" if place else ""
         raise QPassesError(f"{path}: not valid TOML: {error}{line}.") from None
     # Before anything else, as a newer schema's keys would be reported as mistakes.
     version = next((value for key, value in document.items() if fold(key) == "schema"), None)
@@ -170,7 +168,7 @@ def _given(section: Section, model: type[Section]) -> dict[str, Any]:
     return {key: getattr(section, key) for key in section.model_fields_set & model.model_fields.keys()}
 
 
-def _merge(files: list[tuple[Path, _File]], path: Path) -> Table:
+def _merge(files: list[tuple[Path, _File]]) -> Table:
     facts: dict[str, Any] = {}
     schemes: dict[str, Scheme] = {}
     defaults: dict[str, Any] = {}
@@ -186,15 +184,16 @@ def _merge(files: list[tuple[Path, _File]], path: Path) -> Table:
             for op in ops:
                 rules.setdefault(op, {}).update(_given(rule, Rule))
 
-    def finish(*layers: dict[str, Any]) -> Rule:
+    def overlay(*layers: dict[str, Any]) -> Rule:
         keys = {key: value for layer in layers for key, value in layer.items()}
         native = keys.get("native", ())
-        keys["native"] = tuple(s for s in schemes if s in native or QUANTIZED in native)
-        keys["native"] += (FLOAT,) * (FLOAT in native)
+        quantized = tuple(name for name in schemes if name in native or QUANTIZED in native)
+        keys["native"] = (*quantized, FLOAT) if FLOAT in native else quantized
         return Rule.model_construct(**keys)
 
-    facts["ops"] = {op: finish(defaults, *(rules.get(n, {}) for n in lookup_names(op)[::-1])) for op in rules}
-    return _validate(Table, facts | {"schemes": schemes, "defaults": finish(defaults)}, path)
+    layers = {op: [rules.get(name, {}) for name in reversed(lookup_names(op))] for op in rules}
+    facts["ops"] = {op: overlay(defaults, *layers[op]) for op in rules}
+    return _validate(Table, facts | {"schemes": schemes, "defaults": overlay(defaults)}, files[-1][0])
 
 
 def _check_argument_names(rule: Rule, ops: tuple[str, ...], place: str) -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from qpasses.errors import suggest
@@ -122,8 +123,6 @@ def register_quantization_ops() -> None:
 
 def find_op(text: str) -> Any:
     """The overload or packet that a user named, in any letter case and with any usual prefix."""
-    import torch
-
     name = text.strip().lower().replace("::", ".")
     for prefix in ("torch.ops.", "executorch.exir.dialects.edge._ops.", "exir_ops.edge."):
         name = name.removeprefix(prefix)
@@ -131,20 +130,11 @@ def find_op(text: str) -> Any:
     packet_name, _, overload = rest.partition(".")
     if namespace in _DEFINED_IN:
         importlib.import_module(_DEFINED_IN[namespace])
-    packet = None
-    if namespace.isidentifier() and packet_name.isidentifier() and name.isascii():
-        packet = getattr(getattr(torch.ops, namespace, None), packet_name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
-        known = {n.partition(".")[0].replace("::", ".") for n in torch._C._dispatch_get_all_op_names()}
-        if match := next((n for n in known if n.lower() == f"{namespace}.{packet_name}"), None):
-            packet = getattr(getattr(torch.ops, match.split(".")[0]), match.split(".")[1])
-        else:
-            custom = (
-                "" if namespace == "aten" or not rest else " Register a custom op before loading its table."
-            )
-            raise ValueError(
-                f"unknown op {text!r}. {suggest(name if rest else f'aten.{name}', known)}{custom}"
-            )
+    if (packet := _find_packet(namespace, packet_name)) is None:
+        advice = suggest(name if rest else f"aten.{name}", _packet_names())
+        if rest and namespace != "aten":
+            advice += " Register a custom op before loading its table."
+        raise ValueError(f"unknown op {text!r}. {advice}")
     if not overload:
         return packet
     if match := next((o for o in packet.overloads() if o.lower() == overload), None):
@@ -152,6 +142,23 @@ def find_op(text: str) -> Any:
     raise ValueError(
         f"unknown overload {text!r}. {suggest(text, (f'{packet}.{o}' for o in packet.overloads()))}"
     )
+
+
+def _find_packet(namespace: str, name: str) -> Any:
+    import torch
+
+    if namespace.isidentifier() and name.isidentifier() and f"{namespace}{name}".isascii():
+        packet = getattr(getattr(torch.ops, namespace, None), name, None)
+        if isinstance(packet, torch._ops.OpOverloadPacket):
+            return packet
+    capitalized = (known for known in _packet_names() if known.lower() == f"{namespace}.{name}")
+    return next((attrgetter(known)(torch.ops) for known in capitalized), None)
+
+
+def _packet_names() -> set[str]:
+    import torch
+
+    return {name.partition(".")[0].replace("::", ".") for name in torch._C._dispatch_get_all_op_names()}
 
 
 def filed_name(text: str) -> str:

@@ -104,14 +104,16 @@ class Spec(Section):
         return " ".join([*words, self.dtype, "per", "/".join(self.granularity)])
 
 
+def usual_bias() -> Spec:
+    return Spec(dtype="int32", granularity=("tensor", "channel"), symmetric=True)
+
+
 class Scheme(Section):
     """Encodings that a backend runs together. A weight-only scheme has no `activation`."""
 
     activation: Spec | None = None
     weight: Spec
-    bias: Spec = Field(
-        default_factory=lambda: Spec(dtype="int32", granularity=("tensor", "channel"), symmetric=True)
-    )
+    bias: Spec = Field(default_factory=usual_bias)
     quantizer: Name | None = None
 
     @property
@@ -193,9 +195,9 @@ class Table(Backend):
         """The scheme of that name, or the default."""
         if name is None:
             return next(iter(self.schemes.values()))
-        if found := self.schemes.get(fold(name)):
+        if found := self.schemes.get(fold(str(name))):
             return found
-        raise QPassesError(f"Table {self.name!r} has no scheme {name!r}. {suggest(name, self.schemes)}")
+        raise QPassesError(f"Table {self.name!r} has no scheme {name!r}. {suggest(str(name), self.schemes)}")
 
     def specs(self, constant: bool) -> tuple[Spec, ...]:
         """Each kind of fixed encoding that the backend takes on a constant, or on an activation."""

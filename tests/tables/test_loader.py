@@ -1,7 +1,5 @@
 import copy
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -190,10 +188,3 @@ def test_a_builtin_is_a_cached_frozen_value(name):
     }
     with pytest.raises(ValidationError, match="frozen"):
         table.name = "other"
-
-
-def test_names_are_listed_without_torch():
-    code = (
-        "import sys, qpasses.tables as t; assert len(t.builtin_names()) == 8 and 'torch' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)

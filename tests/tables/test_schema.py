@@ -87,6 +87,8 @@ def test_accepts(table, given, on_constant, on_activation):
 def test_an_unknown_scheme():
     with pytest.raises(QPassesError, match=r"'tosa' has no scheme 'a16w9'\. Did you mean 'a16w8'"):
         load_table("tosa").scheme("a16w9")
+    with pytest.raises(QPassesError, match="has no scheme 8"):
+        load_table("tosa").scheme(8)
 
 
 def test_tables_can_name_every_family():

@@ -55,13 +55,8 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run, html=None, imports=[])
         added.add_argument("--json", action="store_true", help="print JSON")
         if run is not _list:
-            added.add_argument(
-                "--import",
-                dest="imports",
-                action="append",
-                metavar="MODULE",
-                help="one that registers custom ops",
-            )
+            purpose = "one that registers custom ops"
+            added.add_argument("--import", dest="imports", action="append", metavar="MODULE", help=purpose)
         return added
 
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -97,10 +92,9 @@ def _list(arguments: argparse.Namespace) -> int:
 
 
 def _show(arguments: argparse.Namespace) -> int:
-    table = qpasses.load_table(arguments.table)
     from qpasses.diagnostics.table_report import TableReport
 
-    _print(TableReport(table), arguments)
+    _print(TableReport(qpasses.load_table(arguments.table)), arguments)
     return OK
 
 
@@ -115,15 +109,16 @@ def _validate(arguments: argparse.Namespace) -> int:
         print(json.dumps([{"table": t, "ok": not e, "error": e} for t, e in errors.items()], indent=2))
     else:
         for table, message in errors.items():
-            print(
-                f"qpasses: {message}" if message else _one_line(f"{table}: ok"),
-                file=sys.stderr if message else None,
-            )
+            if message:
+                print(f"qpasses: {message}", file=sys.stderr)
+            else:
+                print(_one_line(f"{table}: ok"))
     return BAD_INPUT if any(errors.values()) else OK
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    report = qpasses.check(_load(arguments.program), arguments.table)
+    table = qpasses.load_table(arguments.table)  # First, since a large program takes long to load.
+    report = qpasses.check(_load(arguments.program), table)
     _print(report, arguments)
     return FINDINGS if not report.ok or (arguments.strict and report.findings) else OK
 
@@ -133,10 +128,10 @@ def _benchmark(arguments: argparse.Namespace) -> int:
     for name in names:
         if name not in _PASSES:
             raise QPassesError(f"Unknown pass {name!r}. {suggest(name, _PASSES)}")
-    programs = [_load(path) for path in arguments.programs]
     table = qpasses.load_table(arguments.table)
+    programs = [_load(path) for path in arguments.programs]
     names = names or ["DecomposeNorms", "LegalizeQDQ", *(() if table.explicit_qdq else _FOLDING)]
-    passes = [getattr(qpasses, name)(*[table] * (name in _TABLE_PASSES)) for name in names]
+    passes = [getattr(qpasses, n)(table) if n in _TABLE_PASSES else getattr(qpasses, n)() for n in names]
     _print(qpasses.benchmark(passes, programs, runs=arguments.runs), arguments)
     return OK
 
@@ -162,11 +157,12 @@ def _load(name: str) -> "ExportedProgram":
 
     import torch
 
+    from qpasses.passes.base import collector_paused
     from qpasses.tables.ops import register_quantization_ops
 
     register_quantization_ops()
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as file, collector_paused():
             return torch.export.load(file)
     except Exception as error:  # A damaged archive can fail in any part of the deserializer.
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from qpasses.diagnostics.blocks import Block, Cell, Column, Listing, count
-from qpasses.diagnostics.costs import peak_bytes, seconds
-from qpasses.diagnostics.hosting import Meter, apply, fresh_copy, require_passes
+from qpasses.diagnostics.costs import Gauge, peak_bytes, seconds
+from qpasses.diagnostics.hosting import apply, fresh_copy, require_passes
 from qpasses.diagnostics.report import Report
 from qpasses.errors import QPassesError
 from qpasses.ir import Program, ProgramLike
@@ -112,6 +112,10 @@ class _Sample(NamedTuple):
     nodes_after: int
 
 
+_Run = list[_Sample]
+"""A sample for each pass."""
+
+
 def benchmark(
     passes: Any,
     program: ProgramLike | Iterable[ProgramLike],
@@ -130,53 +134,51 @@ def benchmark(
     require_passes(rivals)
     if not isinstance(runs, int) or runs < 1:
         raise QPassesError(f"`runs` is {runs!r}. Give a whole number, 1 or more.")
-    given: Any = (
-        program if isinstance(program, Iterable) and not isinstance(program, Module | str) else [program]
-    )
-    programs: list[ProgramLike] = sorted(given, key=_count)
+    several = isinstance(program, Iterable) and not isinstance(program, Module | str)
+    given: Any = program if several else [program]
+    programs: list[ProgramLike] = sorted(given, key=_count_nodes)
     if not programs:
         raise QPassesError("There is no program to run the passes on. Give at least one.")
 
     for rival in rivals:
         _run(rival, programs[0], seconds)
-    samples: list[list[list[list[_Sample]]]] = [[[] for _ in programs] for _ in rivals]
+    timed: list[list[list[_Run]]] = [[[] for _ in programs] for _ in rivals]
     for _ in range(runs):
-        for size, target in enumerate(programs):
-            for rival, taken in zip(rivals, samples, strict=True):
-                taken[size].append(_run(rival, target, seconds))
-    reports = [
-        _report(taken, _run(rival, programs[-1], peak_bytes) if memory else None)
-        for rival, taken in zip(rivals, samples, strict=True)
-    ]
-    return BenchmarkReport(reports[0].passes, reports[0].total, *reports[1:])
+        for index, target in enumerate(programs):
+            for rival, by_program in zip(rivals, timed, strict=True):
+                by_program[index].append(_run(rival, target, seconds))
+    ours, *theirs = (
+        _report(by_program, _run(rival, programs[-1], peak_bytes) if memory else None)
+        for rival, by_program in zip(rivals, timed, strict=True)
+    )
+    return BenchmarkReport(ours.passes, ours.total, *theirs)
 
 
-def _count(program: ProgramLike) -> int:
+def _count_nodes(program: ProgramLike) -> int:
     return sum(len(graph.nodes) for graph in Program(program).graphs)
 
 
-def _run(passes: Any, program: ProgramLike, meter: Meter) -> list[_Sample]:
-    """A sample for each pass."""
-    samples, nodes = [], _count(program)
-    fresh = fresh_copy(program)
-    for applied in apply(passes, fresh, meter):
-        samples.append(_Sample(applied.name, applied.cost, nodes, nodes := _count(applied.program)))
+def _run(passes: Any, program: ProgramLike, gauge: Gauge) -> _Run:
+    samples, before = [], _count_nodes(program)
+    for applied in apply(passes, fresh_copy(program), gauge):
+        after = _count_nodes(applied.program)
+        samples.append(_Sample(applied.name, applied.cost, before, after))
+        before = after
     return samples
 
 
-def _report(sizes: Sequence[Sequence[list[_Sample]]], peaks: list[_Sample] | None) -> BenchmarkReport:
-    """`sizes` has, for each program and each run, a sample for each pass."""
-    last = sizes[-1][-1]
-    if len({tuple(sample.name for sample in run) for runs in sizes for run in runs}) > 1:
+def _report(by_program: Sequence[Sequence[_Run]], peaks: _Run | None) -> BenchmarkReport:
+    last = by_program[-1][-1]
+    if len({tuple(sample.name for sample in run) for runs in by_program for run in runs}) > 1:
         raise QPassesError("The list of passes differs between runs. Benchmark one program at a time.")
+    sizes = [runs[0][0].nodes_before for runs in by_program]
 
     def timing(name: str, span: slice) -> Timing:
-        times = [[sum(sample.cost for sample in run[span]) for run in runs] for runs in sizes]
-        curve = tuple((runs[0][0].nodes_before, min(t)) for runs, t in zip(sizes, times, strict=True))
+        times = [[sum(sample.cost for sample in run[span]) for run in runs] for runs in by_program]
+        curve = tuple(zip(sizes, map(min, times), strict=True))
         peak = int(max(sample.cost for sample in peaks[span])) if peaks else None
-        return Timing(
-            name, tuple(times[-1]), peak, last[span][0].nodes_before, last[span][-1].nodes_after, curve
-        )
+        before, after = last[span][0].nodes_before, last[span][-1].nodes_after
+        return Timing(name, tuple(times[-1]), peak, before, after, curve)
 
     each = (timing(sample.name, slice(i, i + 1)) for i, sample in enumerate(last))
     return BenchmarkReport(tuple(each), timing("Total", slice(None)))

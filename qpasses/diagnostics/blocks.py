@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from torch.fx import Node
+
 from qpasses.analysis import Region, module_path
 from qpasses.tables.ops import op_name
 
@@ -21,7 +23,7 @@ class Column:
     help: str = ""
 
     def show(self, cell: Cell) -> str:
-        return "" if cell is None else cell if isinstance(cell, str) else (self.format or "{}").format(cell)
+        return (cell or "") if isinstance(cell, str | None) else self.format.format(cell)
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class RegionMap:
 
     @classmethod
     def of(cls, regions: Iterable[Region]) -> Self:
-        return cls([_tile(region) for region in regions])
+        return cls([*map(_tile, regions)])
 
     @property
     def totals(self) -> dict[str, str]:
@@ -97,9 +99,18 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def label(module: str, node: str) -> str:
+    return f"{module} ({node})" if module else node
+
+
+def short_name(node: Node) -> str:
+    """`add` for `aten.add.Tensor`."""
+    return op_name(node.target).split(".")[1]
+
+
 def _tile(region: Region) -> Tile:
-    ops = Counter(op_name(node.target).removeprefix("aten.").partition(".")[0] for node in region.ops)
-    common = [name for name, _ in ops.most_common(3)] + ["…"] * (len(ops) > 3)
+    ops = Counter(map(short_name, region.ops))
+    common = ", ".join(name for name, _ in ops.most_common(3)) + (", …" if len(ops) > 3 else "")
     paths = [path for path in map(module_path, region.ops) if path]
     ends = dict.fromkeys(paths[:1] + paths[-1:])
-    return Tile(region.kind, len(region.ops), ", ".join(common), " to ".join(ends))
+    return Tile(region.kind, len(region.ops), common, " to ".join(ends))

@@ -1,24 +1,23 @@
 """`check`: what a backend will not run, and why, from its table alone."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch.fx import Node
-
 from qpasses.analysis import Dataflow, Region, module_path, regions, source_line
-from qpasses.diagnostics.blocks import Block, Column, Listing, RegionMap, count
+from qpasses.diagnostics.blocks import Block, Column, Listing, RegionMap, count, label
 from qpasses.diagnostics.report import Report
 from qpasses.diagnostics.rules.islands import float_islands
 from qpasses.diagnostics.rules.masks import ruined_by_masks
 from qpasses.diagnostics.rules.numerics import overflowing_biases, rounded_block_scales, unshared_encodings
 from qpasses.diagnostics.rules.placement import HOST, kinds, place
-from qpasses.diagnostics.rules.problem import RULES, Problem, Severity
+from qpasses.diagnostics.rules.problem import RULES, Problem, Problems, Severity
 from qpasses.errors import QPassesError
 from qpasses.ir import Program, ProgramLike
 from qpasses.ir.annotations import is_folded
+from qpasses.passes.base import collector_paused
 from qpasses.tables import TableLike
 from qpasses.tables.ops import op_name
 
@@ -91,36 +90,39 @@ class CheckReport(Report):
 
 
 def _row(finding: Finding) -> list[str | int]:
-    where, problem = [finding.op], [finding.message]
+    where, problem = [finding.op], finding.message
     if finding.locations:
         first, *others = finding.locations
-        where += [f"{first.module} ({first.node})" if first.module else first.node, Path(first.source).name]
-        where += [f"and {len(others):,} more"] * bool(others)
-        problem += [f"Here: {first.detail}."] * bool(first.detail)
-    cells = ("\n".join(filter(None, lines)) for lines in (where, [" ".join(problem), f"-> {finding.remedy}"]))
-    return [f"{finding.rule}\n({finding.severity})", len(finding.locations), *cells]
+        where += [label(first.module, first.node), Path(first.source).name]
+        if others:
+            where.append(f"and {len(others):,} more")
+        if first.detail:
+            problem += f" Here: {first.detail}."
+    rule = f"{finding.rule}\n({finding.severity})"
+    return [rule, len(finding.locations), "\n".join(filter(None, where)), f"{problem}\n-> {finding.remedy}"]
 
 
+@collector_paused()
 def check(program: ProgramLike, table: TableLike) -> CheckReport:
     """What in a program the table's backend will not run, or will get wrong. The program is only read."""
     flow = Dataflow(Program(program), table)
     require_qdq_form(flow.program)
     verdicts = place(flow)
     placed = kinds(verdicts)
-    found = regions(flow, placed)
+    all_regions = regions(flow, placed)
     problems = chain(
         ((node, verdict) for node, verdict in verdicts.items() if isinstance(verdict, Problem)),
         overflowing_biases(flow),
         ruined_by_masks(flow),
         unshared_encodings(flow, placed),
         rounded_block_scales(flow),
-        float_islands(flow, found),
+        float_islands(flow, all_regions),
     )
     findings = _group(problems)
-    if all(region.kind == HOST for region in found):
+    if all(region.kind == HOST for region in all_regions):
         remedy = "Mend the findings that follow." if findings else "Export a model that computes something."
         findings.insert(0, Finding("error", "nothing-delegated", "", "No op will be delegated.", remedy, ()))
-    return CheckReport(flow.table.name, tuple(findings), tuple(found))
+    return CheckReport(flow.table.name, tuple(findings), tuple(all_regions))
 
 
 def require_qdq_form(program: Program) -> None:
@@ -136,7 +138,7 @@ def require_qdq_form(program: Program) -> None:
             )
 
 
-def _group(problems: Iterable[tuple[Node, Problem]]) -> list[Finding]:
+def _group(problems: Problems) -> list[Finding]:
     places: dict[tuple[str, Problem], list[Location]] = {}
     for node, problem in problems:
         location = Location(node.name, module_path(node), source_line(node), problem.detail)

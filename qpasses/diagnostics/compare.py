@@ -13,9 +13,9 @@ from torch.fx import GraphModule
 from qpasses.analysis import Dataflow, regions
 from qpasses.analysis.io import named_outputs
 from qpasses.calibration.batches import Batch, flatten, read_batches
-from qpasses.diagnostics.accuracy import Cause, CompareReport, Layer
 from qpasses.diagnostics.blocks import RegionMap
 from qpasses.diagnostics.check import require_qdq_form
+from qpasses.diagnostics.compare_report import Cause, CompareReport, Layer
 from qpasses.diagnostics.lanes import Runner
 from qpasses.diagnostics.layers import Layers
 from qpasses.diagnostics.matching import HUGE, UNLIKE
@@ -40,7 +40,7 @@ def compare(
     """
     if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise QPassesError(f"`model` must be a Module or an ExportedProgram, not {type(model).__name__}.")
-    if not isinstance(quantized, GraphModule | ExportedProgram):
+    if not isinstance(quantized, ProgramLike):
         raise QPassesError(
             f"`quantized` must be what qp.quantize or convert_pt2e returns, not {type(quantized).__name__}. "
             "The float model comes first."
@@ -55,8 +55,9 @@ def compare(
         runner, meter = Runner(layers), Meter(layers)
         count = 0
         with reference.watching(layers.calls.counts):
-            for count, batch in enumerate(read_batches(batches), 1):
-                _measure(batch, count - 1, reference, runner, meter)
+            for batch in read_batches(batches):
+                _measure(batch, count, reference, runner, meter)
+                count += 1
     if not count:
         raise QPassesError(
             "There are no batches to compare on. If they come from a generator, it may be used up."
@@ -67,7 +68,7 @@ def compare(
         for position, name in enumerate(named_outputs(flow.program))
         if position in meter.outputs
     }
-    title = "Model" if isinstance(model, GraphModule | ExportedProgram) else type(model).__name__
+    title = "Model" if isinstance(model, ProgramLike) else type(model).__name__
     picture = RegionMap.of(regions(flow, {op: layers.kind(op) for op in flow.ops}))
     return CompareReport(title, count, outputs, _layers(meter), meter.traced, picture)
 
@@ -127,7 +128,8 @@ def _failure(subject: str, index: int, inputs: list[Any], program: Program, erro
         )
 
     given, exported = describe(inputs), describe(node.meta.get("val") for node in program.user_inputs())
-    remedy = f" The batch is {given}. Give batches like those at export: {exported}." * (given != exported)
+    mismatch = f" The batch is {given}. Give batches like those at export: {exported}."
+    remedy = mismatch if given != exported else ""
     return QPassesError(f"{subject} fails on batch {index}.{remedy} {type(error).__name__}: {error}")
 
 
@@ -141,7 +143,9 @@ def _require_same_weights(tallies: dict[str, Tally]) -> None:
 
 
 def _ratio(noise: float, signal: float) -> float:
-    return noise / signal if signal else math.inf if noise else 0.0
+    if not signal:
+        return math.inf if noise else 0.0
+    return noise / signal
 
 
 def _decibels(ratio: float) -> float:

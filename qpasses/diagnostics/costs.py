@@ -1,6 +1,5 @@
-"""Each meter makes a call, and gives its result and what it cost."""
+"""What a call costs, in time or in memory."""
 
-import gc
 import tracemalloc
 from collections.abc import Callable
 from itertools import accumulate
@@ -10,19 +9,20 @@ from typing import Any
 from torch._C._autograd import _disable_profiler_legacy, _enable_profiler_legacy
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
+from qpasses.passes.base import collector_paused
 
+Gauge = Callable[[Callable[[], Any]], tuple[Any, float]]
+"""Makes a call, and gives its result and its cost."""
+
+
+# A collection costs as much as the whole heap, and would land on whichever pass came next.
+@collector_paused()
 def seconds(call: Callable[[], Any]) -> tuple[Any, float]:
-    # A collection costs as much as the whole heap, and would land on whichever pass came next.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        start = perf_counter()
-        return call(), perf_counter() - start
-    finally:
-        if collecting:
-            gc.enable()
+    start = perf_counter()
+    return call(), perf_counter() - start
 
 
+@collector_paused()
 def peak_bytes(call: Callable[[], Any]) -> tuple[Any, float]:
     """The peak of Python's allocations plus that of tensors', which Python does not see."""
     # The newer profiler writes to stderr each time that it starts or stops.
@@ -39,7 +39,6 @@ def peak_bytes(call: Callable[[], Any]) -> tuple[Any, float]:
         if not tracing:
             tracemalloc.stop()
         threads = _disable_profiler_legacy()
-    tensors = (
-        max(accumulate((event.cpu_memory_usage() for event in events), initial=0)) for events in threads
-    )
-    return result, peak - held + sum(tensors)
+    changes = ([event.cpu_memory_usage() for event in events] for events in threads)
+    tensor_peak = sum(max(accumulate(sizes, initial=0)) for sizes in changes)
+    return result, peak - held + tensor_peak

@@ -16,12 +16,10 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase
 from torch.nn import Module
 
+from qpasses.diagnostics.costs import Gauge
 from qpasses.errors import QPassesError
 from qpasses.ir import Program, ProgramLike
-from qpasses.passes.base import Pass
-
-Meter = Callable[[Callable[[], Any]], tuple[Any, float]]
-"""Makes a call, and gives its result and its cost."""
+from qpasses.passes.base import Pass, collector_paused
 
 
 class NotAPassError(QPassesError):
@@ -38,7 +36,7 @@ class Applied(NamedTuple):
     """Whether it, or a pass before it, would be lost with a GraphModule alone."""
 
 
-def apply(passes: Any, program: ProgramLike, meter: Meter = lambda call: (call(), 0.0)) -> Iterator[Applied]:
+def apply(passes: Any, program: ProgramLike, gauge: Gauge = lambda call: (call(), 0.0)) -> Iterator[Applied]:
     """Runs a pass, a list or manager of them, or a class or function that makes either from the program."""
     pending, needs_program = [passes], False
     while pending:
@@ -48,7 +46,7 @@ def apply(passes: Any, program: ProgramLike, meter: Meter = lambda call: (call()
         elif isinstance(pass_, type):
             pending.append(_construct(pass_, program))
         else:
-            argument, (result, cost) = _call(pass_, program, meter)
+            argument, (result, cost) = _call(pass_, program, gauge)
             needs_program |= not isinstance(pass_, Pass) and (argument is program or bool(_held(pass_)))
             if _is_pass(result):
                 pending.append(result)
@@ -57,6 +55,13 @@ def apply(passes: Any, program: ProgramLike, meter: Meter = lambda call: (call()
                 yield Applied(name_of(pass_), program, modified, cost, needs_program)
 
 
+def result_of(passes: Any, program: ProgramLike) -> ProgramLike:
+    for applied in apply(passes, program):
+        program = applied.program
+    return program
+
+
+@collector_paused()
 def fresh_copy(program: ProgramLike) -> ProgramLike:
     """A copy that no pass can reach the original through."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Of torch's own pytree specs.
@@ -73,12 +78,12 @@ def name_of(pass_: Any) -> str:
 
 
 def require_passes(passes: Any) -> None:
-    members = _members(passes)
-    if members is not None and not members:
-        raise NotAPassError("There are no passes to run. Give at least one.")
-    for member in members or ():
-        require_passes(member)
-    if members is None and not (_is_pass(passes) and (isinstance(passes, type) or _takes_one(passes))):
+    if (members := _members(passes)) is not None:
+        if not members:
+            raise NotAPassError("There are no passes to run. Give at least one.")
+        for member in members:
+            require_passes(member)
+    elif not isinstance(passes, type) and not (_is_pass(passes) and _takes_one(passes)):
         name = name_of(passes) if callable(passes) else reprlib.repr(passes)
         raise NotAPassError(
             f"{name} is not a pass. Give a pass, its class, a list of them, or a function of one argument "
@@ -126,26 +131,26 @@ def _construct(kind: type, program: ProgramLike) -> Any:
     return made
 
 
-def _call(pass_: Callable[..., Any], program: ProgramLike, meter: Meter) -> tuple[ProgramLike, Any]:
-    """Gives what the pass took, the program or its module, and the meter's answer."""
+def _call(pass_: Callable[..., Any], program: ProgramLike, gauge: Gauge) -> tuple[ProgramLike, Any]:
+    """Gives what the pass took, the program or its module, and the gauge's answer."""
     if not isinstance(program, ExportedProgram):
         if isinstance(pass_, ExportedProgramPassBase) and not isinstance(pass_, Pass):
             raise NotAPassError(f"{name_of(pass_)} needs an ExportedProgram, not a GraphModule. Give it one.")
-        return program, meter(partial(pass_, program))
+        return program, gauge(partial(pass_, program))
     module = program.graph_module
     with _lent(pass_, program):
         if isinstance(pass_, PassBase):
-            return module, meter(partial(pass_, module))
+            return module, gauge(partial(pass_, module))
         parameter = next(iter(inspect.signature(pass_).parameters.values()))
         if not isinstance(pass_, ExportedProgramPassBase) and not _asks_for_program(parameter):
             try:
-                reading = meter(partial(pass_, module))
+                reading = gauge(partial(pass_, module))
                 if not _is_pass(reading[0]):
                     return module, reading
             except AttributeError as error:  # Perhaps it took the module for the program.
                 if error.obj is not module or not hasattr(program, str(error.name)):
                     raise
-        return program, meter(partial(pass_, program))
+        return program, gauge(partial(pass_, program))
 
 
 def _held(pass_: Any) -> dict[str, ExportedProgram]:

@@ -73,14 +73,13 @@ class Runner:
         others = (node for node in graph.nodes if node.op != "placeholder" and node not in running)
         self._held = {n: _same(self._constant(n)) for n in others if not running.isdisjoint(n.users)}
         self._state = {n.target: v for n, v in self._held.items() if not self.program.is_constant(n)}
+        """The buffers that the graph writes, which carry over from batch to batch."""
+        constants = {n: lanes.clean for n, lanes in self._held.items() if self.program.is_constant(n)}
         self._weights = {
-            node: lanes.clean.numel()
-            for node, lanes in self._held.items()
-            if self.program.is_constant(node)
-            and torch.is_tensor(lanes.clean)
-            and lanes.clean.is_floating_point()
+            n: x.numel() for n, x in constants.items() if torch.is_tensor(x) and x.is_floating_point()
         }
-        self._roundings = {dq: Rounding.of(dq, layers.flow) for dq in rounded}
+        """The size of each float constant."""
+        self._roundings = {dq: Rounding.of(layers.flow, dq) for dq in rounded}
         plain = {dq for dq, rounding in self._roundings.items() if rounding.is_plain}
         self._steps = [n for n in layers.nodes if not (n.users and plain.issuperset(n.users))]
         self._last_use = {
@@ -137,10 +136,10 @@ class Runner:
             clean, halfway = self._write(node, CLEAN), self._write(node, HALFWAY)
         weighted = next((lanes.weighted for lanes in read.values() if lanes.weighted), None)
         # A lone number is a weaker suspect than the weights that came before it. A body may hide any.
-        has_weights = any(self._weights.get(n, 0) > bool(weighted) for n in read)
+        has_weights = any(self._weights.get(n, 0) > (1 if weighted else 0) for n in read)
         if has_weights or isinstance(node.target, HigherOrderOperator):
             weighted = self.layers.owner.get(node, weighted)
-        return Lanes(results[0], results[1], results[2], clean, halfway, weighted)
+        return Lanes._make((*results, clean, halfway, weighted))
 
     def _write(self, node: Node, lane: int) -> Any:
         for target in self._written[node]:
@@ -183,10 +182,10 @@ class Runner:
     def _round(self, dq: Node) -> Lanes:
         x, rounding = self._read(self.layers.rounded[dq]), self._roundings[dq]
         quantized = rounding.round(x.quantized) if rounding.is_plain else self._apply(dq, QUANTIZED)
-        lanes = [*rounding.clamp(x.clamped, x.lenient, x.clean), x.clean, x.halfway]
+        others = [*rounding.clamp(x.clamped, x.lenient, x.clean), x.clean, x.halfway]
         if quantized.dtype != x.clean.dtype:
-            lanes = [lane.to(quantized.dtype) for lane in lanes]
-        return Lanes(quantized, lanes[0], lanes[1], lanes[2], lanes[3], x.weighted)
+            others = [lane.to(quantized.dtype) for lane in others]
+        return Lanes._make((quantized, *others, x.weighted))
 
 
 def _quantized_only(layers: Layers) -> set[Node]:
@@ -194,11 +193,8 @@ def _quantized_only(layers: Layers) -> set[Node]:
     found: set[Node] = set()
     needed = {*layers.rounded, *layers.rounded.values()}
     for node in reversed(layers.nodes):
-        if (
-            node not in needed
-            and not writes(node)
-            and all(n in found or n in layers.rounded for n in node.users)
-        ):
+        only_for_rounding = all(user in found or user in layers.rounded for user in node.users)
+        if only_for_rounding and node not in needed and not writes(node):
             found.add(node)
     return found
 

@@ -101,11 +101,12 @@ class Layers:
             for dq in q.users
         }
         """For the DQ of each Q/DQ pair on an activation, the Q's input."""
-        self._ops = dict.fromkeys(flow.ops)
+        self._ops = set(flow.ops)
         ops = [node for node in self.nodes if node in self._ops or node.target is getitem]
         self._annotated = set(filter(_is_annotated, self._ops))
         self.calls = Calls(ops, canonical)
         self.owner: dict[Node, Call] = {}
+        """The layer of each op and of each rounding."""
         self._assign_ops(ops)
         self._assign_roundings()
         outputs = {
@@ -118,7 +119,8 @@ class Layers:
             others = {self.owner.get(user, Call("")) for user in self._next(node)} - {call}
             # An exit gets new memory, which would cut a view off from the writes to come.
             if others and not (node in program.overwritten(program.graph) and _is_view(node)):
-                places = outputs.get(node, []) + self.calls.places(op := self._op(node), self._readers(node))
+                op = self._op(node)
+                places = outputs.get(node, []) + self.calls.places(op, self._readers(node))
                 self.exits[node] = Exit(places, others, last.get(self.calls.stacks.get(op, ())[-1:]) is op)
 
     def name(self, call: Call) -> str:
@@ -161,11 +163,8 @@ class Layers:
         if node not in self._ops or node not in self.owner:
             return False
         head = self.flow.head(node)
-        return (
-            bool(self.flow.dequantizers(head))
-            and not self.flow.float_operands(head)
-            and self._is_chosen(head)
-        )
+        reads_integers = bool(self.flow.dequantizers(head)) and not self.flow.float_operands(head)
+        return reads_integers and self._is_chosen(head)
 
     def _is_chosen(self, op: Node) -> bool:
         """Whether the quantizer took an op. By its Q/DQ, a float op between two others looks the same."""

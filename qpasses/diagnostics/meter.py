@@ -76,9 +76,7 @@ class Meter:
             suspect.weighted_signal += signal
             errors.append((suspect, match.residual))
         halfway = clean
-        if all(
-            lane.shape == clean.shape for lane in lanes[:3]
-        ):  # Unless shapes that follow the data have parted.
+        if all(lane.shape == clean.shape for lane in lanes[:3]):  # Data-dependent shapes can part.
             halfway = _measure(tally, lanes, clean, signal, errors)
         halfway = graft(halfway, stem) if errors or stem.requires_grad else halfway
         if errors:
@@ -97,11 +95,11 @@ class Meter:
                 if (signal := energy(exact)) > HUGE:
                     exact, actual = _unmasked(exact, actual)
                     signal = energy(exact)
-                tally = self.outputs[position]
+                error, tally = actual - exact, self.outputs[position]
                 tally.signal += signal
-                tally.noise += energy(error := actual - exact)
-                seeds.append((lanes.halfway, error, tally.signal))
-        seeds = [seed for seed in seeds if seed[0].requires_grad and seed[0].shape == seed[1].shape]
+                tally.noise += energy(error)
+                if lanes.halfway.requires_grad and lanes.halfway.shape == error.shape:
+                    seeds.append((lanes.halfway, error, tally.signal))
         last, self._last = self._last, None
         if not seeds and last and last.halfway.requires_grad and last.quantized.shape == last.clean.shape:
             # The outputs are classes or indices, so go by the last floats before them.

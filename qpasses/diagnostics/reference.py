@@ -175,9 +175,8 @@ class Reference:
             recorder.calls = self._graph_calls.counts + self._graph_calls.functions
             model = partial(_Watched(model, self._graph_calls, recorder).run, enable_io_processing=False)
             batch = Batch(tuple(inputs), {})
-        args, kwargs = pytree.tree_map_only(
-            Tensor, torch.clone, tuple(batch)
-        )  # The model may write into them.
+        # The model may write into its arguments.
+        args, kwargs = pytree.tree_map_only(Tensor, torch.clone, tuple(batch))
         with torch.no_grad(), recorder:
             result = model(*args, **kwargs)
         outputs = pytree.tree_leaves(result)

@@ -23,7 +23,7 @@ class Rounding:
     """Whether `round` gives the same bits as the pair, in under half of its passes over memory."""
 
     @classmethod
-    def of(cls, dq: Node, flow: Dataflow) -> Self:
+    def of(cls, flow: Dataflow, dq: Node) -> Self:
         q = flow.program.input_of(dq)
         if (encoding := flow.encoding(q)) is None:
             return cls(None, (), False)
@@ -34,11 +34,8 @@ class Rounding:
             and encoding.dtype in (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32)
             and encoding.bits <= 16
         )
-        return cls(
-            encoding,
-            tuple(_real(end, encoding) for end in (encoding.quant_min, encoding.quant_max)),
-            is_plain,
-        )
+        bounds = _real(encoding.quant_min, encoding), _real(encoding.quant_max, encoding)
+        return cls(encoding, bounds, is_plain)
 
     def round(self, x: Tensor) -> Tensor:
         assert self.encoding is not None

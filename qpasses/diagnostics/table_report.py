@@ -8,6 +8,8 @@ from qpasses.diagnostics.blocks import Block, Column, Listing
 from qpasses.diagnostics.report import Report
 from qpasses.tables import Rule, Table
 
+_SHOWN_APART = ("name", "description", "schemes", "ops", "defaults")
+
 
 @dataclass(frozen=True, repr=False)
 class TableReport(Report):
@@ -37,14 +39,10 @@ class TableReport(Report):
         yield Listing("Ops", [*map(Column, ["Op", "Runs as", "Rule"])], rows)
 
 
-_SHOWN_APART = ("name", "description", "schemes", "ops", "defaults")
-
-
 def _describe(rule: Rule, defaults: Rule) -> tuple[str, str]:
     changed = [(key, value) for key, value in rule if key != "native" and value != getattr(defaults, key)]
-    return _show(rule.native), "\n".join(
-        key if value is True else f"{key}: {_show(value)}" for key, value in changed
-    )
+    lines = (key if value is True else f"{key}: {_show(value)}" for key, value in changed)
+    return _show(rule.native), "\n".join(lines)
 
 
 def _show(value: Any) -> str:
@@ -52,4 +50,6 @@ def _show(value: Any) -> str:
         value = tuple(f"{key}={item}" for key, item in value.items())
     if isinstance(value, tuple):
         value = ", ".join(map(str, value))
-    return "none" if value in ("", None) else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "none" if value in ("", None) else str(value)

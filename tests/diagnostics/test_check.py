@@ -10,7 +10,6 @@ from torch import nn
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, quantize_
 
 import qpasses as qp
-from qpasses.diagnostics.rules.limits import CONDITIONS
 from qpasses.tables.fields import ConditionName
 from tests.cases import AO, COARSE, I16, QD, Fn, fq
 from tests.diagnostics.partitioners import build, compare_with_partitioner, partitioner, quantized
@@ -184,8 +183,21 @@ def test_a_limit_is_named_with_the_value_that_breaks_it():
     )
 
 
-def test_every_condition_that_a_table_can_name_exists():
-    assert set(CONDITIONS) == set(get_args(ConditionName))
+@pytest.fixture(scope="module")
+def assorted():
+    def forward(m, x):
+        branch = torch.cond(x.sum() > 0, torch.erf, torch.tanh, (x,))
+        return torch.cat([branch, x]).sort().values + torch.arange(32), F.adaptive_avg_pool1d(x, 0)
+
+    return torch.export.export(Fn(forward), (X,))
+
+
+@pytest.mark.parametrize(
+    "limit", ['constant = "weight"', *(f'requires = "{name}"' for name in get_args(ConditionName))]
+)
+def test_any_limit_can_be_a_default_and_so_meet_any_op(limit, assorted, tmp_path):
+    (table := tmp_path / "npu.toml").write_text(f'schema = 1\nextends = "generic"\ndefaults.{limit}')
+    assert set(rules(qp.check(assorted, table))) <= {"op-limit", "float-island", "nothing-delegated"}
 
 
 def test_encodings_that_must_be_shared():

@@ -10,8 +10,8 @@ from rich.console import Console
 from torch import nn
 
 import qpasses as qp
-from qpasses.diagnostics.accuracy import CompareReport, Layer
 from qpasses.diagnostics.blocks import RegionMap, Tile
+from qpasses.diagnostics.compare_report import CompareReport, Layer
 
 NAMES = ["<script>", "[red]", "<img src=x>", "&amp;{{1}}", ":smile:", "naïve 層"]
 

@@ -14,7 +14,7 @@ def read(function, x):
     module = nn.Module()
     module.forward = function
     flow = Dataflow(Program(torch.export.export(module, (x,))))
-    return Rounding.of(next(filter(is_dequantize, flow.program.nodes())), flow)
+    return Rounding.of(flow, next(filter(is_dequantize, flow.program.nodes())))
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,10 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 @dataclass(frozen=True)
 class Call:
     node: Node
+    operands: Mapping[str, Any]
+    """By schema name, as the graph has them. An op with no schema has none."""
     arguments: Mapping[str, Any]
-    """By schema name, with fake tensors for nodes."""
+    """The same, with fake tensors for nodes."""
     result: Any
     is_stored: Callable[[Node], bool]
     whole: "Call | None" = None
@@ -32,9 +34,9 @@ class Call:
 
     @classmethod
     def of(cls, node: Node, value: Callable[[Node], Any], is_stored: Callable[[Node], bool]) -> Self:
-        given = bind(node) if hasattr(node.target, "_schema") else {}
-        arguments = {name: map_arg(argument, value) for name, argument in given.items()}
-        return cls(node, arguments, value(node), is_stored)
+        operands = bind(node) if hasattr(node.target, "_schema") else {}
+        arguments = {name: map_arg(operand, value) for name, operand in operands.items()}
+        return cls(node, operands, arguments, value(node), is_stored)
 
     @cached_property
     def op(self) -> Any:
@@ -75,13 +77,12 @@ class Decomposer:
 
     def parts(self, call: Call) -> list[Call] | None:
         """The core ATen calls that `call` becomes, with each dynamic size at its example value."""
-        node = call.node
-        key = node.target, repr(map_aggregate(dict(call.arguments), _describe))
+        key = call.node.target, repr(map_aggregate(dict(call.arguments), _describe))
         if key not in self._graphs:
             self._graphs[key] = _trace(call)
         if (graph := self._graphs[key]) is None:
             return None
-        operands = [n for name, given in bind(node).items() for n in _nodes(given, call.arguments[name])]
+        operands = [n for name, given in call.operands.items() for n in _nodes(given, call.arguments[name])]
         inputs = zip(graph.find_nodes(op="placeholder"), operands, strict=True)
         stored = {inner for inner, outer in inputs if call.is_stored(outer)}
         return [

@@ -4,8 +4,8 @@ from torch.fx import Node
 
 from qpasses.analysis import Dataflow
 from qpasses.diagnostics.rules.problem import Problem
-from qpasses.ir import bind, qdq_row
-from qpasses.tables import Scheme
+from qpasses.ir import Family, bind, qdq_row
+from qpasses.tables import Scheme, Table
 from qpasses.tables.ops import is_a
 
 
@@ -18,32 +18,37 @@ def unreadable_encoding(flow: Dataflow, node: Node) -> Problem | None:
     """The first Q or DQ around an op that the backend cannot take."""
     table = flow.table
     if table.float_bias and weight_of(node) and bind(node)["bias"] in flow.dequantizers(node):
-        return _unsupported("Its bias is quantized, and the backend wants to do that itself.", flow)
+        return _unsupported(table, "Its bias is quantized, and the backend wants to do that itself.")
     for qdq in flow.dequantizers(node) + flow.quantizers(node):
-        encoding, row = flow.encoding(qdq), qdq_row(qdq.target)
-        assert row
+        encoding = flow.encoding(qdq)
         if qdq in flow.faults:
             message, _, remedy = flow.faults[qdq].partition(". ")
             return Problem("invalid-encoding", f"{message}.", remedy, f"in {qdq.name}")
         if encoding is None:
             if not table.any_encoding and not any(map(_is_dynamic, table.schemes.values())):
-                return _unsupported("It is quantized dynamically, and the backend needs fixed scales.", flow)
+                return _unsupported(table, "It is quantized dynamically, and the backend needs fixed scales.")
         elif not table.accepts(encoding, constant := flow.program.is_constant(qdq)):
             role = "constants" if constant else "activations"
             taken = "; ".join(map(str, table.specs(constant))) or "no fixed encoding"
-            return _unsupported(f"It uses {encoding}, and on {role} the backend takes {taken}.", flow)
-        if row[0].name not in table.families:
+            return _unsupported(table, f"It uses {encoding}, and on {role} the backend takes {taken}.")
+        if (family := _family(qdq).name) not in table.families:
             return Problem(
                 "unsupported-encoding",
-                f"Its Q/DQ are {row[0].name} ops, and the backend reads {', '.join(table.families)}.",
+                f"Its Q/DQ are {family} ops, and the backend reads {', '.join(table.families)}.",
                 f"Apply qp.LegalizeQDQ({table.name!r}).",
             )
     return None
 
 
-def _unsupported(message: str, flow: Dataflow) -> Problem:
-    remedy = f"Quantize again under one of the table's schemes: {', '.join(flow.table.schemes)}."
+def _unsupported(table: Table, message: str) -> Problem:
+    remedy = f"Quantize again under one of the table's schemes: {', '.join(table.schemes)}."
     return Problem("unsupported-encoding", message, remedy)
+
+
+def _family(qdq: Node) -> Family:
+    row = qdq_row(qdq.target)
+    assert row
+    return row[0]
 
 
 def _is_dynamic(scheme: Scheme) -> bool:
@@ -76,9 +81,8 @@ def matching_schemes(flow: Dataflow, node: Node) -> list[str]:
 
 def _takes_weight(flow: Dataflow, scheme: Scheme, dq: Node) -> bool:
     """One scale can stand for a single channel's, but not when it is spelled per tensor."""
-    encoding, row = flow.encoding(dq), qdq_row(dq.target)
-    if encoding is None or row is None:
+    if (encoding := flow.encoding(dq)) is None:
         return False
-    per_tensor = row[0].granularities == ("tensor",)
+    per_tensor = _family(dq).granularities == ("tensor",)
     specs = (scheme.weight, *flow.table.extra_constants)
     return any(spec.matches(encoding) and (not per_tensor or "tensor" in spec.granularity) for spec in specs)

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qpasses.analysis.dataflow import is_dequantize
+from qpasses.analysis.dataflow import is_dequantize, tensors
 from qpasses.diagnostics.rules.call import Call
 from qpasses.diagnostics.rules.problem import Problem
-from qpasses.ir import Program, bind, qdq_row
+from qpasses.ir import qdq_row
 from qpasses.tables import Rule
 from qpasses.tables.fields import ConditionName
-
-_RESHAPE = "Change the layer to fit, or accept that it runs on the CPU."
 
 
 def broken_limit(call: Call, rule: Rule) -> Problem | None:
@@ -29,7 +27,7 @@ def broken_limit(call: Call, rule: Rule) -> Problem | None:
     if rule.max_rank and (rank := max(tensor.dim() for tensor in call.tensors)) > rule.max_rank:
         return _needs(f"at most {rule.max_rank} dimensions", f"it has {rank}")
     for name in rule.constant:
-        if isinstance(operand := bind(call.node).get(name), Node) and not call.is_stored(operand):
+        if isinstance(operand := call.operands.get(name), Node) and not call.is_stored(operand):
             return _needs(f"`{name}` to be a stored weight", "it is computed or passed in")
     for name, required in rule.arguments.items():
         if any(value != required for value in _values(call, name)):
@@ -45,16 +43,17 @@ def broken_limit(call: Call, rule: Rule) -> Problem | None:
 
 
 def _needs(wanted: str, detail: str = "") -> Problem:
-    return Problem("op-limit", f"The backend needs {wanted}.", _RESHAPE, detail)
+    remedy = "Change the layer to fit, or accept that it runs on the CPU."
+    return Problem("op-limit", f"The backend needs {wanted}.", remedy, detail)
 
 
 def _foreign_dtype(call: Call, rule: Rule) -> str | None:
-    # Indices that nothing reads are never computed, and a backend with int32 narrows int64 weights.
-    results = [call.result[0]] if isinstance(call.result, tuple | list) and _indices_unused(call) else None
-    checked = call.inputs + results if results else call.tensors
-    if "int32" in rule.tensor_dtypes:
-        operands = bind(call.node).items() if call.arguments else ()
-        stored = [call.arguments[k] for k, n in operands if isinstance(n, Node) and call.is_stored(n)]
+    checked = call.tensors
+    if isinstance(call.result, tuple | list) and _indices_unused(call):  # They are then never computed.
+        checked = call.inputs + tensors(call.result[0])
+    if "int32" in rule.tensor_dtypes:  # Such a backend narrows int64 weights.
+        nodes = {name: operand for name, operand in call.operands.items() if isinstance(operand, Node)}
+        stored = [call.arguments[name] for name, node in nodes.items() if call.is_stored(node)]
         checked = [t for t in checked if t.dtype != torch.int64 or not any(t is s for s in stored)]
     names = (str(tensor.dtype).removeprefix("torch.") for tensor in checked)
     return next((name for name in names if name not in rule.tensor_dtypes), None)
@@ -102,8 +101,8 @@ def _constant_sizes(call: Call) -> bool:
 
 
 def _equal_windows(call: Call) -> bool:
-    sizes = zip(reversed(call.inputs[0].shape), reversed(_values(call, "output_size")), strict=False)
-    return all(isinstance(whole, int) and whole % part == 0 for whole, part in sizes)
+    sizes = zip(reversed(call.tensors[0].shape), reversed(_values(call, "output_size")), strict=False)
+    return all(isinstance(whole, int) and part > 0 and whole % part == 0 for whole, part in sizes)
 
 
 def _even_padding(call: Call) -> bool:
@@ -134,21 +133,17 @@ def _plain_long_strides(call: Call) -> bool:
 
 def _row_or_kept_dims(call: Call) -> bool:
     """A texture holds the batch and the channels on one axis."""
-    dims, shape = _dims(call), call.inputs[0].shape
+    dims, shape = _dims(call), call.tensors[0].shape
     if dims == {-1}:
         return True
-    crosses_batches = len(shape) == 4 and (-4 in dims or (-3 in dims and not _is_one(shape[0])))
-    return (
-        bool(call.arguments.get("keepdim"))
-        and len(dims) in (1, 2)
-        and len(shape) <= 4
-        and not crosses_batches
-    )
+    if len(shape) == 4 and (-4 in dims or (-3 in dims and not _is_one(shape[0]))):
+        return False
+    return bool(call.arguments.get("keepdim")) and len(dims) in (1, 2) and len(shape) <= 4
 
 
 def _unbatched_floats(call: Call) -> bool:
-    x = call.inputs[0]
-    return x.dim() < 4 or _is_one(x.shape[0]) or is_dequantize(Program.input_of(call.node))
+    shape = call.tensors[0].shape
+    return len(shape) < 4 or _is_one(shape[0]) or any(map(is_dequantize, call.node.all_input_nodes[:1]))
 
 
 def _is_one(size: int | torch.SymInt) -> bool:
@@ -165,7 +160,7 @@ def _undilated_strides(call: Call) -> bool:
 
 
 def _ungrouped_per_channel(call: Call) -> bool:
-    weight = bind(call.node).get("weight")
+    weight = call.operands.get("weight")
     row = qdq_row(weight.target) if isinstance(weight, Node) else None
     return call.arguments.get("groups", 1) == 1 or row is None or row[0].name != "per_channel"
 

@@ -1,6 +1,6 @@
 """Programs that lower without complaint and then compute the wrong values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -10,11 +10,9 @@ from qpasses.analysis import Dataflow, shared_encodings
 from qpasses.diagnostics.blocks import count
 from qpasses.diagnostics.rules.encodings import matching_schemes, weight_of
 from qpasses.diagnostics.rules.placement import INTEGER
-from qpasses.diagnostics.rules.problem import Problem
+from qpasses.diagnostics.rules.problem import Problem, Problems
 from qpasses.ir import Encoding, bind
 from qpasses.ir.ops import output_channel_axis
-
-Problems = Iterator[tuple[Node, Problem]]
 
 # A block scale that moves by less adds less noise than 4-bit weights have already.
 _HARMLESS_ROUNDING = 0.01
@@ -48,10 +46,11 @@ def _overflows(flow: Dataflow, node: Node, bias: Node) -> int:
         steps = program.constant(program.input_of(bias)).double()
         return int((steps.abs() >= stored.quant_max).sum())
     x, weight = (flow.encoding(n) if n in inputs else None for n in (program.input_of(node), weight_of(node)))
-    schemes = matching_schemes(flow, node) if x and weight else []
-    if not x or not weight or not schemes or x.block or weight.granularity not in ("tensor", "channel"):
+    if not x or not weight or x.block or weight.granularity not in ("tensor", "channel"):
         return 0
     if weight.block and weight.axis != output_channel_axis(node):  # No step belongs to an output channel.
+        return 0
+    if not (schemes := matching_schemes(flow, node)):
         return 0
     values: Tensor = program.constant(bias).detach().double()
     step = x.scale * torch.as_tensor(weight.scale).double().flatten()

@@ -32,7 +32,7 @@ _RENAMED = ("aten.convolution", "aten.permute", "aten.view", "aten.hardtanh")
 def place(flow: Dataflow) -> dict[Node, Verdict]:
     """A verdict for each op that survives lowering."""
     judge = _Judge(flow)
-    verdicts = {node: verdict for node in flow.ops if (verdict := judge.op(node))}
+    verdicts = {node: verdict for node in flow.ops if (verdict := judge.verdict(node))}
     for node, verdict in verdicts.items():
         if verdict == INTEGER and isinstance(verdicts.get(flow.head(node)), Problem):
             verdicts[node] = FLOAT if flow.table.runs(node.target, FLOAT) else _ORPHANED
@@ -64,9 +64,9 @@ class _Judge:
         self.flow, self.table = flow, flow.table
         self.decomposer = Decomposer()
         self.runs_floats = any(FLOAT in rule.native for rule in self.table.ops.values())
-        self.quantize = f"qp.quantize(model, calibration, {self.table.name!r})"
+        self.quantize_call = f"qp.quantize(model, calibration, {self.table.name!r})"
 
-    def op(self, node: Node) -> Verdict | None:
+    def verdict(self, node: Node) -> Verdict | None:
         """None for an op that lowering removes."""
         call = Call.of(node, self.flow.program.val, self.flow.is_stored)
         if _does_nothing(call):
@@ -80,7 +80,7 @@ class _Judge:
             )
         if problem := unreadable_encoding(self.flow, node):
             return problem
-        whole = self._under(self.table.rule(call.op), call, node)
+        whole = self._with_qdq(call, node)
         if not self._may_decompose(call, whole) or (parts := self.decomposer.parts(call)) is None:
             return whole
         return self._in_parts(node, whole, [part for part in parts if not _does_nothing(part)])
@@ -96,9 +96,9 @@ class _Judge:
 
     def _in_parts(self, node: Node, whole: Verdict, parts: list[Call]) -> Verdict | None:
         if len(parts) == 1:
-            verdicts = [self._under(self.table.rule(parts[0].op), parts[0], node)]
+            verdicts = [self._with_qdq(parts[0], node)]
         else:
-            verdicts = [self._bare(part) for part in parts]
+            verdicts = [self._without_qdq(part) for part in parts]
         for part, verdict in zip(parts, verdicts, strict=True):
             if not isinstance(verdict, Problem):
                 continue
@@ -110,15 +110,15 @@ class _Judge:
             return replace(verdict, message=f"{split} {verdict.message}")
         return verdicts[0] if verdicts else None
 
-    def _bare(self, part: Call) -> Verdict:
-        """The verdict on a call with no Q/DQ around it."""
+    def _without_qdq(self, part: Call) -> Verdict:
         rule = self.table.rule(part.op)
-        if FLOAT in rule.native if part.has_floats else rule.native:
+        if self.table.runs(part.op, FLOAT if part.has_floats else None):
             return broken_limit(part, rule) or (FLOAT if part.has_floats else INTEGER)
         return self._unsupported(part, rule)
 
-    def _under(self, rule: Rule, call: Call, node: Node) -> Verdict:
+    def _with_qdq(self, call: Call, node: Node) -> Verdict:
         """The verdict on a call that has the Q/DQ of `node` around it."""
+        rule = self.table.rule(call.op)
         if not rule.native or rule.rewritten:
             return self._unsupported(call, rule)
         if problem := broken_limit(call, rule):
@@ -143,7 +143,7 @@ class _Judge:
         return Problem(
             "not-quantized",
             f"It is {'only partly' if self.flow.dequantizers(node) else 'not'} quantized, and {runs}.",
-            f"Quantize it, as {self.quantize} does.",
+            f"Quantize it, as {self.quantize_call} does.",
             f"it reads {operands[0].name} in float" if operands else "its result is used in float",
         )
 
@@ -156,7 +156,7 @@ class _Judge:
         return Problem(
             "not-quantized",
             "The backend takes only what its own quantizer annotated, and this op lacks that mark.",
-            f"Quantize with the backend's quantizer, as {self.quantize} does.",
+            f"Quantize with the backend's quantizer, as {self.quantize_call} does.",
         )
 
     def _unsupported(self, call: Call, rule: Rule) -> Problem:
@@ -168,7 +168,7 @@ class _Judge:
             remedy = f"Apply qp.{norm}({self.table.name!r}) before quantizing, or use qp.quantize."
         elif rule.rewritten and rule.native:
             message = "The backend runs it only after its quantizer has rewritten it."
-            remedy = f"Quantize with the backend's quantizer, as {self.quantize} does."
+            remedy = f"Quantize with the backend's quantizer, as {self.quantize_call} does."
         return Problem("unsupported-op", message, remedy)
 
 

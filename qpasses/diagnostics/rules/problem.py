@@ -1,7 +1,10 @@
 """What a rule reports about one op."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
+
+from torch.fx import Node
 
 Severity = Literal["error", "warning"]
 
@@ -32,3 +35,6 @@ class Problem:
     remedy: str
     detail: str = ""
     """What is particular to this node. Problems that differ only in this are grouped."""
+
+
+Problems = Iterator[tuple[Node, Problem]]

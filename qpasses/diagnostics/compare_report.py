@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any, Literal
 
 from qpasses.diagnostics.blocks import Block, Column, Listing, Plot, RegionMap, count
@@ -84,19 +84,14 @@ class CompareReport(Report):
         return f"{self.model}: {self.sqnr:.1f} dB against float"
 
     def to_dict(self) -> dict[str, Any]:
-        summary = {
-            "model": self.model,
-            "batches": self.batches,
-            "sqnr": self.sqnr,
-            "outputs": dict(self.outputs),
-        }
-        return summary | {"layers": [asdict(layer) for layer in self.layers]}
+        summary = {"model": self.model, "batches": self.batches, "sqnr": self.sqnr}
+        return summary | {"outputs": dict(self.outputs), "layers": [asdict(layer) for layer in self.layers]}
 
     def blocks(self) -> Iterator[Block]:
         ranked = self.worst(len(self.layers))
         harmful = [layer for layer in ranked[:3] if layer.harm > 0]
-        sizes = count(len(self.layers), "layer"), count(self.batches, "batch", "batches")
-        yield f"{sizes[0]}, over {sizes[1]}. Figures are SQNR in dB: higher is better."
+        layers, batches = count(len(self.layers), "layer"), count(self.batches, "batch", "batches")
+        yield f"{layers}, over {batches}. Figures are SQNR in dB: higher is better."
         for layer in harmful[:1]:
             advice = _ADVICE[layer.cause] if layer.cause else ""
             yield f"Layer {layer.name} causes {layer.harm:.0%} of the error. {advice}"
@@ -110,6 +105,6 @@ class CompareReport(Report):
         }
         names = [layer.name for layer in self.layers]
         yield Plot("SQNR along the network", "dB", names, series, [names.index(x.name) for x in harmful])
-        rows = [list(asdict(layer).values()) for layer in ranked]
+        rows = [astuple(layer) for layer in ranked]
         yield Listing("Layers, most harmful first", _COLUMNS, rows, limit=10)
         yield self.regions

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import hypothesis
 import torch
@@ -80,7 +80,7 @@ def check_pass(
     laws: Laws = tuple(LAWS),
     skip: Laws = (),
     tolerance: float | None = None,
-    refusals: type[Exception] | tuple[type[Exception], ...] = (QPassesError, NotImplementedError),
+    refusals: type[Exception] | Iterable[type[Exception]] = (QPassesError, NotImplementedError),
     examples: int = 300,
     seed: int | None = 0,
 ) -> Summary:
@@ -121,13 +121,19 @@ class _Stop(BaseException):
     """Ends a search. Hypothesis would take any `Exception` for a finding."""
 
 
+class _Failure(NamedTuple):
+    law: Law
+    error: Exception
+    example: Example
+
+
 @dataclass
 class _Search:
     subject: Subject
     laws: Sequence[Law]
     examples: int
     counts: Counter[str] = field(default_factory=Counter)
-    failure: tuple[Law, Exception, Example] | None = None
+    failure: _Failure | None = None
     misuse: NotAPassError | None = None
     deadline: float = math.inf
     calls: int = 0
@@ -136,13 +142,12 @@ class _Search:
     def run(self, programs: st.SearchStrategy[Example], seed: int | None) -> None:
         random, phases = Random(seed), (hypothesis.Phase.generate, hypothesis.Phase.shrink)
         settings = hypothesis.settings(max_examples=_BATCH, database=None, deadline=None, phases=phases)
-        tried = -1
-        while not (self.failure or self.misuse) and tried < (tried := self.counts.total()) < self.examples:
+        while not (self.failure or self.misuse) and (tried := self.counts.total()) < self.examples:
             self.calls = 0
             # A pass that keeps state between calls is flaky, but its first failure stands.
             with suppress(NoSuchExample, Unsatisfiable, Flaky, _Stop):
                 hypothesis.find(programs, self._fails, settings=settings, random=Random(random.random()))
-            if self.calls < _BATCH:  # The strategy has no more to give.
+            if self.calls < _BATCH or self.counts.total() == tried:  # The strategy has no more to give.
                 break
         if self.misuse:
             raise self.misuse
@@ -154,7 +159,7 @@ class _Search:
     def prune(self, keep_quantized: bool) -> None:
         self.deadline = time.monotonic() + _PRUNING_SECONDS
         with suppress(_Stop):
-            while self.failure and any(map(self._fails, smaller(self.failure[2], keep_quantized))):
+            while self.failure and any(map(self._fails, smaller(self.failure.example, keep_quantized))):
                 pass
 
     def _fails(self, example: Example) -> bool:
@@ -168,16 +173,23 @@ class _Search:
         except NotAPassError as misuse:
             self.misuse = misuse
             raise _Stop from None
-        outcome = "refused" if trial.refused else "crashed" if trial.error else "changed" * trial.changed
-        self.counts[outcome] += 1
-        for law in [self.failure[0]] if self.failure else self.laws:
+        self.counts[_outcome(trial)] += 1
+        for law in [self.failure.law] if self.failure else self.laws:
             error = _breach(law, trial)
-            if error and (not self.failure or _kind(error) is _kind(self.failure[1])):
-                self.failure = law, error, example
+            if error and (not self.failure or _kind(error) is _kind(self.failure.error)):
+                self.failure = _Failure(law, error, example)
                 self.deadline = min(self.deadline, time.monotonic() + _SHRINKING_SECONDS)
                 return True
         self.passed.add(example.script)
         return False
+
+
+def _outcome(trial: Trial) -> str:
+    if trial.refused:
+        return "refused"
+    if trial.error:
+        return "crashed"
+    return "changed" if trial.changed else "unchanged"
 
 
 def _kind(error: BaseException) -> type:
@@ -199,7 +211,7 @@ def _breach(law: Law, trial: Trial) -> Exception | None:
 def _laws(laws: Laws) -> list[Law]:
     found = []
     for law in [laws] if isinstance(laws, str) or not isinstance(laws, Iterable) else laws:
-        if not callable(law) and law not in LAWS:
+        if not callable(law) and str(law) not in LAWS:
             raise QPassesError(f"There is no law {law!r}. {suggest(str(law), LAWS)}")
         found.append(law if callable(law) else LAWS[law])
     return found
@@ -223,6 +235,9 @@ def _subject(
         raise QPassesError(
             f"`tolerance` is {tolerance!r}. Give a fraction such as 1e-5, or 0 for bit for bit."
         )
+    refusals = tuple(refusals) if isinstance(refusals, Iterable) else (refusals,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in refusals):
+        raise QPassesError("`refusals` takes exception classes, such as NotImplementedError.")
     if given is None:
         given = _prerequisites(leaves[0] if leaves else None, table)
     tables = {p.backend.name: p.backend for p in (*_leaves(given), *leaves) if isinstance(p, TablePass)}

@@ -32,9 +32,8 @@ class Fingerprint(NamedTuple):
             return f"{len(self.nodes)} nodes became {len(other.nodes)}"
         for name, old, new in zip(other.names, self.nodes, other.nodes, strict=True):
             if old != new:
-                return (
-                    f"node {name!r} changed" if old[:-1] != new[:-1] else f"the meta of node {name!r} changed"
-                )
+                only_meta = old[:-1] == new[:-1]
+                return f"the meta of node {name!r} changed" if only_meta else f"node {name!r} changed"
         changed = (n for n in (*self.tensors, *other.tensors) if self.tensors.get(n) != other.tensors.get(n))
         return next((f"tensor {name!r} changed" for name in changed), None)
 
@@ -77,5 +76,5 @@ def tensors_of(target: ProgramLike) -> dict[str, Tensor]:
     """The weights that the program holds, which are also its caller's."""
     program = Program(target)
     held = {**program.exported.state_dict, **program.exported.constants} if program.exported else {}
-    held |= {**dict(program.module.named_parameters()), **dict(program.module.named_buffers())}
+    held.update([*program.module.named_parameters(), *program.module.named_buffers()])
     return {name: value for name, value in held.items() if isinstance(value, Tensor)}

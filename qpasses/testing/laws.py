@@ -1,6 +1,7 @@
 """What holds of every right pass. A law takes a `Trial`, and raises if the pass broke it."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -82,11 +83,8 @@ def _require_true_meta(trial: Trial, machine: Machine) -> None:
         shape = [
             size.node.expr.xreplace(sizes) if isinstance(size, torch.SymInt) else size for size in fake.shape
         ]
-        known = (
-            size == real_size or not str(size).isdigit()
-            for size, real_size in zip(shape, real.shape, strict=False)
-        )
-        if not (fake.dtype == real.dtype and fake.dim() == real.dim() and all(known)):
+        known = [pair for pair in zip(shape, real.shape, strict=False) if str(pair[0]).isdigit()]
+        if fake.dtype != real.dtype or fake.dim() != real.dim() or any(a != b for a, b in known):
             raise AssertionError(
                 f"Node {node.name!r} gives {describe(real)}, but its meta says {describe(fake)}."
             )
@@ -118,7 +116,7 @@ def values(trial: Trial) -> None:
         tolerance = trial.subject.tolerance
         rerun = partial(NoisyMachine(original, tolerance).results, inputs) if tolerance else None
         fault = difference(trial.restore(results), Machine(original).results(inputs), rerun)
-        require(not fault, f"{'Once unfolded: ' * trial.folded}{fault}")
+        require(not fault, f"Once unfolded: {fault}" if trial.folded else str(fault))
     if trial.folded:
         _read_back_ours(trial)
 
@@ -193,17 +191,11 @@ def idempotent(trial: Trial) -> None:
     """A second run changes nothing."""
     program = trial.again()
     once = fingerprint(program)
-    try:
+    alone = trial.subject.ours and len(trial.steps) == 1 and not isinstance(trial.subject.passes, Pipeline)
+    with suppress(*trial.subject.refusals):
         for applied in apply(trial.subject.passes, program):
             program = applied.program
-            alone = (
-                trial.subject.ours
-                and len(trial.steps) == 1
-                and not isinstance(trial.subject.passes, Pipeline)
-            )
             require(not (alone and applied.modified), "A second run said modified=True.")
-    except trial.subject.refusals:
-        pass
     change = once.change_to(fingerprint(program))
     require(not change, f"In a second run, {change}.")
 

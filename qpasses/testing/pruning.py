@@ -5,7 +5,6 @@ early op, since every later choice then means something else.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from torch import Tensor
@@ -21,15 +20,12 @@ def smaller(example: Example, keep_quantized: bool) -> Iterator[Example]:
         return
     seen = {example.script}
     for cut, substitutes in _cuts(outline, keep_quantized):
-        candidate = None
-        with suppress(RuntimeError, AssertionError, ValueError):  # An op may not take its new operand.
+        try:
             candidate = _replay(cut, substitutes)
-        if (
-            candidate
-            and candidate.outline
-            and _size(candidate.outline) < _size(outline)
-            and candidate.script not in seen
-        ):
+        except (RuntimeError, AssertionError, ValueError):  # An op may not take its new operand.
+            continue
+        assert candidate.outline
+        if _size(candidate.outline) < _size(outline) and candidate.script not in seen:
             seen.add(candidate.script)
             yield candidate
 
@@ -58,7 +54,7 @@ def _cuts(outline: Outline, keep_quantized: bool) -> Iterator[tuple[Outline, Map
     for buffer in outline.writes:
         yield replace(outline, writes={b: new for b, new in outline.writes.items() if b is not buffer}), {}
     for value in reversed(computed):
-        if alike(value, None) and not _dynamic_dims(value)[1:]:
+        if alike(value, None) and len(_dynamic_dims(value)) < 2:
             yield outline, {value: None}
     for value in reversed([value for value in tensors if value.method == "call"]):
         for earlier in _needed([value])[:-1]:

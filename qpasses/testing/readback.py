@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
+from qpasses.analysis.dataflow import is_dequantize
 from qpasses.analysis.integer_ops import holds_floats, only_moves
 from qpasses.ir import Encoding, Program, ProgramLike, operands, qdq_row
 from qpasses.ir.annotations import ANNOTATION, is_integer_op
@@ -43,6 +44,13 @@ class Grid(NamedTuple):
         return (steps * per_element(self.scale, q.shape)).to(dtype)
 
 
+class Quantized:
+    """Integers with their grid, made from either real numbers or the integers themselves."""
+
+    def __init__(self, grid: Grid, tensor: Tensor) -> None:
+        self.grid, self.integers = grid, grid.quantize(tensor) if holds_floats(tensor) else tensor
+
+
 def _from_encoding(encoding: Encoding | None) -> Grid | None:
     return Grid(*(getattr(encoding, name) for name in Grid._fields)) if encoding else None
 
@@ -55,10 +63,10 @@ def _from_attrs(attrs: Mapping[str, Any], tensor: Tensor) -> Grid:
 
     scale, zero_point = first("scales", "scale"), first("zero_points", "zero_point")
     parameters = [torch.as_tensor(0 if p is None else p, dtype=torch.float64) for p in (scale, zero_point)]
-    grid = [1] * tensor.dim()
     if block := first("block_size"):
         grid = [whole // size for whole, size in zip(tensor.shape, block, strict=True)]
     elif first("axis") is not None:
+        grid = [1] * tensor.dim()
         grid[attrs["axis"]] = -1
     else:
         grid = [*tensor.shape[:-1], -1]
@@ -179,8 +187,7 @@ class Qnn(Backend):
         value: Any = self.env[source]
         if not isinstance(value, Quantized):
             return value
-        row = qdq_row(node.target)
-        if row and not row[1]:
+        if is_dequantize(node):
             return value.integers
         real = value.grid.dequantize(value.integers, self.float_dtype)
         if self.requantizes and (attrs := source.meta.get("requantize", {}).get(self.request(source, node))):
@@ -209,11 +216,6 @@ class Samsung(Qnn):
 
     def skips(self, node: Node, value: Any) -> bool:
         return False
-
-
-class Quantized:
-    def __init__(self, grid: Grid, tensor: Tensor) -> None:
-        self.grid, self.integers = grid, grid.quantize(tensor) if holds_floats(tensor) else tensor
 
 
 BACKENDS: Mapping[str, type[Backend]] = {

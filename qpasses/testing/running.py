@@ -10,6 +10,7 @@ from torch.fx import Interpreter
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
+from qpasses.analysis.integer_ops import holds_floats
 from qpasses.ir import Program, ProgramLike, qdq_row
 
 Results = dict[str, Any]
@@ -83,9 +84,7 @@ class NoisyMachine(Machine):
         return map_aggregate(args[0], self._shake)
 
     def _shake(self, value: Any) -> Any:
-        if not (
-            isinstance(value, Tensor) and value.is_floating_point() and value.numel() and value.itemsize > 1
-        ):
+        if not (isinstance(value, Tensor) and holds_floats(value) and value.numel()):
             return value
         info = torch.finfo(value.dtype)
         size = max(self.tolerance, 4 * info.eps) * max(float(value.abs().max()), info.tiny)
@@ -103,10 +102,10 @@ def difference(actual: Results, expected: Results, rerun: Callable[[], Results] 
     for name, value in actual.items():
         if describe(value) != describe(expected[name]):
             return f"{name.capitalize()} is {describe(value)}, in place of {describe(expected[name])}."
-        if not same_bits(value, expected[name]):
+        if not _identical(value, expected[name]):
             errors[name] = _distance(value, expected[name])
     slack = {name: torch.zeros_like(error) for name, error in errors.items()}
-    for _ in range(_NOISY_RUNS if rerun else 0):
+    for _ in range(_NOISY_RUNS):
         if not (errors and rerun):
             break
         noisy = rerun()
@@ -128,7 +127,7 @@ def describe(value: Any) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
 
 
-def same_bits(a: Any, b: Any) -> bool:
+def _identical(a: Any, b: Any) -> bool:
     return bits(a) == bits(b) if isinstance(a, Tensor) else bool(a == b)
 
 

@@ -47,5 +47,5 @@ def _literal(value: Any) -> str:
     numbers = value.float().numpy().astype(str).astype(float) if value.dtype == torch.float32 else value
     dtype = "" if value.dtype == torch.float32 else f", dtype={value.dtype}"
     channels_last = not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
-    layout = ".to(memory_format=torch.channels_last)" * channels_last
+    layout = ".to(memory_format=torch.channels_last)" if channels_last else ""
     return f"torch.tensor({numbers.tolist()}{dtype}){layout}"

@@ -143,16 +143,14 @@ class Sketch:
         """Calls an ATen overload, or `getitem`. An edge program gets the edge op."""
         real_args, real_kwargs = _substitute((args, kwargs), lambda value: value.real)
         real = op(*real_args, **real_kwargs)
-        row = qdq_row(op)
         if self._size is None:
             fake = pytree.tree_map_only(Tensor, self._fake, real)
-        elif row:
+        elif qdq_row(op):
             fake = self._faker.cast(args[0].fake, real.dtype)
         else:
             with enable_python_dispatcher():  # Some ops know symbolic sizes only there.
                 fake = self._faker.call(op, *_substitute((args, kwargs), lambda value: value.fake))
-        stem = ("q" if row[1] else "dq") if row else op.__name__.partition(".")[0].strip("_")
-        return self._add(stem, "call", (op, *args), kwargs, real, fake)
+        return self._add(_stem(op), "call", (op, *args), kwargs, real, fake)
 
     def finish(self, *outputs: Value, writes: dict[Value, Value] | None = None) -> Example:
         """`writes` gives buffers their new values."""
@@ -175,6 +173,12 @@ class Sketch:
     def _add(self, stem: str, *fields: Any) -> Value:
         self.values.append(Value(f"{stem}_{len(self.values)}", *fields))
         return self.values[-1]
+
+
+def _stem(op: Any) -> str:
+    if row := qdq_row(op):
+        return "q" if row[1] else "dq"
+    return str(op.__name__).partition(".")[0].strip("_")
 
 
 def _build(outline: Outline, symbols: ShapeEnv | None) -> ProgramLike:

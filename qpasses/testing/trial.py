@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qpasses.analysis.integer_ops import holds_floats
 from qpasses.analysis.io import RECORD, IOEncodings, named_inputs, named_outputs
-from qpasses.diagnostics.hosting import NotAPassError, apply
+from qpasses.diagnostics.hosting import NotAPassError, apply, result_of
 from qpasses.ir import Conversion, Encoding, Program, ProgramLike, aten_op
 from qpasses.ir.annotations import is_folded
 from qpasses.passes.unfold_qdq import UnfoldQDQ
@@ -54,7 +54,7 @@ class Trial:
         self.lent = {name: (tensor, hash(bits(tensor))) for name, tensor in tensors_of(self.after).items()}
         self.prepared = True
         try:
-            self.after = _result(subject.given, self.after)
+            self.after = result_of(subject.given, self.after)
         except Exception:
             self.prepared = False
         else:
@@ -81,7 +81,7 @@ class Trial:
     @cached_property
     def before(self) -> ProgramLike:
         """The program as the pass got it."""
-        return _result(self.subject.given, self.example.build())
+        return result_of(self.subject.given, self.example.build())
 
     @property
     def modified(self) -> bool | None:
@@ -99,7 +99,7 @@ class Trial:
 
     def again(self, *more: Any) -> ProgramLike:
         """Another `after`, free to edit, with more passes applied to it. This is quicker than a copy."""
-        return _result([self.subject.given, self.subject.passes, *more], self.example.build())
+        return result_of([self.subject.given, self.subject.passes, *more], self.example.build())
 
     @cached_property
     def folded(self) -> bool:
@@ -148,9 +148,3 @@ def _convert(value: Tensor, conversion: Conversion, name: str, recorded: Mapping
     if recorded.get(name) != conversion.encoding:
         raise AssertionError(f"The caller is told the wrong encoding for {name!r}.")
     return aten_op(conversion.op)(value, **conversion.arguments)
-
-
-def _result(passes: Any, program: ProgramLike) -> ProgramLike:
-    for applied in apply(passes, program):
-        program = applied.program
-    return program

@@ -127,7 +127,8 @@ def test_a_clean_refusal_is_counted_and_not_a_finding():
         raise ValueError("Not for me.")
 
     assert broken(refuses, relu_of_weighted()).law == "runs"
-    assert check_pass(refuses, relu_of_weighted(), refusals=ValueError).refused == 1
+    for refusals in ValueError, [KeyError, ValueError]:
+        assert check_pass(refuses, relu_of_weighted(), refusals=refusals).refused == 1
     assert check_pass(refuses, relu_of_weighted(), skip="runs").crashed == 1
 
 
@@ -317,6 +318,7 @@ def test_our_folding_is_judged_by_its_meta_too(table, key):
         (lambda module: 42, {}, "returned a value of type int"),
         (qp.FoldQDQ, {}, "needs the argument 'table'"),
         (cries_wolf, {"laws": "value"}, "Did you mean 'values'"),
+        (cries_wolf, {"refusals": "ValueError"}, "takes exception classes"),
         (cries_wolf, {"examples": 0}, "`examples` is 0"),
         (cries_wolf, {"tolerance": -1}, "`tolerance` is -1"),
         (cries_wolf, {"programs": torch.nn.ReLU()}, "Cannot try a pass on a ReLU"),

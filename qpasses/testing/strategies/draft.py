@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 from qpasses.ir import FAMILIES, Conversion, Encoding, aten_op
-from qpasses.tables import Table
-from qpasses.tables.schema import Spec
+from qpasses.tables import Spec, Table
 from qpasses.testing.sketch import Sketch, Value
 from qpasses.testing.strategies.numbers import (
     Shape,
@@ -20,6 +19,7 @@ from qpasses.testing.strategies.numbers import (
     draw_encoding,
     draw_quantize,
     draw_tensor,
+    one_in,
     shapes,
 )
 
@@ -75,7 +75,7 @@ class Draft:
         return choose(self.draw, options)
 
     def one_in(self, count: int) -> bool:
-        return self.choose(*[False] * (count - 1), True)
+        return one_in(self.draw, count)
 
     @property
     def edge(self) -> bool:
@@ -96,6 +96,9 @@ class Draft:
 
     # Leaves
 
+    def tensor(self, shape: Sequence[int], encoding: Encoding | None = None) -> Tensor:
+        return draw_tensor(self.draw, shape, encoding, self.dtype)
+
     def pick(self, fits: Callable[[Shape], bool] = bool, ranks: tuple[int, int] = (1, 4)) -> Value:
         """A value to read, the latest being the plainest, or a new input if none fits."""
         fitting = [v for v in self.activations if ranks[0] <= len(v.shape) <= ranks[1] and fits(v.shape)]
@@ -112,14 +115,13 @@ class Draft:
         dynamic = next((dim for dim, size in enumerate(shape) if not isinstance(size, int)), None)
         sizes = [size if isinstance(size, int) else 3 for size in shape]
         encoding = self.encoding(shape, self.limits.activations, 1.0)
-        tensor = draw_tensor(self.draw, sizes, encoding, self.dtype)
+        tensor = self.tensor(sizes, encoding)
         if len(shape) == 4 and dynamic is None and not self.edge and self.one_in(3):
             tensor = tensor.contiguous(memory_format=torch.channels_last)
         if self.one_in(12) and "usual" in self.ways and dynamic is None:
             quantize = self.spelling(encoding, shape)
-            value = self.convert(
-                self.sketch.input(_integers(tensor.contiguous(), quantize)), quantize.inverse()
-            )
+            integers = self.sketch.input(_integers(tensor.contiguous(), quantize))
+            value = self.convert(integers, quantize.inverse())
             self.usual[value] = value
         else:
             self.planned[value := self.sketch.input(tensor, dynamic)] = encoding
@@ -132,38 +134,32 @@ class Draft:
         tied = [weight for weight in self.weights if weight.shape == tuple(shape) and not specs]
         if tied and self.one_in(2):
             weight = self.choose(*tied)
-            return (
-                self._dequantize_again(weight, way == "reinterpret")
-                if way in ("duplicate", "reinterpret")
-                else weight
-            )
+            again = way in ("duplicate", "reinterpret")
+            return self._dequantize_again(weight, way == "reinterpret") if again else weight
         if way == "float":
-            weight = self.sketch.parameter(draw_tensor(self.draw, shape, None, self.dtype))
+            weight = self.sketch.parameter(self.tensor(shape))
         else:
             specs_taken = specs or self.limits.weights
             encoding = self.encoding(shape, specs_taken, 1.0)
             if self.limits.table and encoding.axis:  # A backend scales a weight by output channel.
                 encoding = self.encoding([shape[0], *[None] * (len(shape) - 1)], specs_taken, 1.0)
             quantize = self.spelling(encoding, shape)
-            tensor = draw_tensor(self.draw, shape, quantize.encoding, self.dtype)
+            tensor = self.tensor(shape, quantize.encoding)
             if way in ("another", "moved"):
                 integers = self.convert(self.sketch.parameter(tensor), quantize)
             else:
                 integers = self.sketch.buffer(_integers(tensor, quantize))
             weight = self.convert(integers, quantize.inverse())
             weight = self._round(weight) if way == "requantize" and self.one_in(3) else weight
-        self.weights += [] if specs else [weight]
+        if not specs:
+            self.weights.append(weight)
         return weight
 
     def bias(self, size: int) -> Value | None:
         kind = self.choose("none", "float", "quantized")
         if kind == "quantized" and self.dtype == torch.float32:
             return self.weight([size], self.limits.biases)
-        return (
-            None
-            if kind == "none"
-            else self.sketch.parameter(draw_tensor(self.draw, [size], None, self.dtype))
-        )
+        return None if kind == "none" else self.sketch.parameter(self.tensor([size]))
 
     # Q/DQ
 

@@ -10,13 +10,11 @@ from qpasses.diagnostics.check import check
 from qpasses.errors import QPassesError
 from qpasses.ir import FAMILIES
 from qpasses.tables import FLOAT, Table, TableLike, load_table
-from qpasses.tables.schema import Spec
+from qpasses.tables.schema import usual_bias
 from qpasses.testing.sketch import FORMS, Example, Form, Sketch
 from qpasses.testing.strategies.draft import STYLES, Draft, Limits
-from qpasses.testing.strategies.numbers import choose, specs_of
+from qpasses.testing.strategies.numbers import choose, one_in, specs_of
 from qpasses.testing.strategies.ops import LAYERS, Layer
-
-_BIAS = Spec(dtype="int32", granularity=("tensor", "channel"), symmetric=True)
 
 
 def programs(
@@ -47,9 +45,9 @@ def _programs(
     sketch = Sketch(choose(draw, forms), {mark: {"quantized": True}} if mark else None)
     ways = STYLES[choose(draw, ("float", "quantized", "quantized", "mixed", "mixed"))]
     dtype = choose(draw, (*[torch.float32] * 8, torch.float16, torch.bfloat16))
-    dynamic = choose(draw, (*[False] * 6, True))
-    source = None if strays and choose(draw, (*[False] * 9, True)) else table
-    limits = Limits(specs_of(source, False), specs_of(source, True), [_BIAS], list(FAMILIES), None)
+    dynamic = one_in(draw, 7)
+    source = None if strays and one_in(draw, 10) else table
+    limits = _any_scheme(source, list(FAMILIES), None)
     if table and not strays:
         limits, ways = _within(draw, table, ways)
         dtype, dynamic = dtype if table.any_encoding else torch.float32, dynamic and table.dynamic_shapes
@@ -71,10 +69,8 @@ def _programs(
         outputs.append(draft.conversions[outputs[-1]][0])
     example = sketch.finish(*outputs, writes=draft.writes)
     if table and not strays:  # An op may have limits of its own.
-        errors = [
-            finding.rule for finding in check(example.build(), table).findings if finding.severity == "error"
-        ]
-        assume(errors in ([], ["nothing-delegated"]))
+        errors = {f.rule for f in check(example.build(), table).findings if f.severity == "error"}
+        assume(errors <= {"nothing-delegated"})
     return example
 
 
@@ -83,16 +79,20 @@ def _step(draw: st.DrawFn, draft: Draft, layers: Sequence[Layer]) -> None:
     choose(draw, layers)(draft)
 
 
+def _any_scheme(encodings: Table | None, families: Sequence[str], ops: Table | None) -> Limits:
+    activations, weights = specs_of(encodings, constant=False), specs_of(encodings, constant=True)
+    return Limits(activations, weights, [usual_bias()], families, ops)
+
+
 def _within(draw: st.DrawFn, table: Table, ways: Sequence[str]) -> tuple[Limits, Sequence[str]]:
     """A backend runs the encodings of one scheme together, and perhaps nothing in float."""
     if table.any_encoding:
-        return Limits(specs_of(table, False), specs_of(table, True), [_BIAS], table.families, table), ways
+        return _any_scheme(table, table.families, table), ways
     static = [scheme for scheme in table.schemes.values() if scheme.static]
     scheme = choose(draw, static or list(table.schemes.values()))
     if not static:
         ways = STYLES["float"]
     elif not (ways == STYLES["float"] and table.runs("aten.add", FLOAT)):
         ways = [way if way in ("duplicate", "requantize") else "usual" for way in ways]
-    return Limits(
-        [scheme.activation or scheme.weight], [scheme.weight], [scheme.bias], table.families, table
-    ), ways
+    activation = scheme.activation or scheme.weight
+    return Limits([activation], [scheme.weight], [scheme.bias], table.families, table), ways

@@ -15,18 +15,16 @@ from torch import Tensor
 
 from qpasses.ir import FAMILIES, Conversion, Encoding
 from qpasses.ir.encoding import Block, dtype_range
-from qpasses.tables import Table, TableLike, load_table
-from qpasses.tables.schema import Spec
+from qpasses.tables import Spec, Table, TableLike, load_table
 
 T = TypeVar("T")
 Shape = Sequence[Any]
 
-_EVERY = ("tensor", "channel", "token", "group", "block")
 _ANY_SPEC = tuple(
-    Spec.model_validate({"dtype": dtype, "granularity": _EVERY})
+    Spec(dtype=dtype, granularity=("tensor", "channel", "token", "group", "block"))
     for dtype in ("int8", "int8", "int8", "uint8", "uint8", "int16", "int4", "uint16", "int32")
 )
-_FLOAT8 = Spec.model_validate({"dtype": "float8_e4m3fn", "symmetric": True})
+_FLOAT8 = Spec(dtype="float8_e4m3fn", symmetric=True)
 _SIZES = (1, 2, 4, 3, 6)
 
 
@@ -38,6 +36,10 @@ def _index(count: int) -> st.SearchStrategy[int]:
 def choose(draw: st.DrawFn, options: Sequence[T]) -> T:
     """`sampled_from`, without the cost of a new strategy for each choice."""
     return options[draw(_index(len(options)))]
+
+
+def one_in(draw: st.DrawFn, count: int) -> bool:
+    return draw(_index(count)) == count - 1
 
 
 @cache
@@ -84,9 +86,8 @@ def draw_encoding(
     if not spec.storage.is_floating_point:
         least, greatest = max(least, spec.quant_min), min(greatest, spec.quant_max)
         least += choose(draw, (0, 1)) if least < 0 else 0
-    block = _block(
-        draw, shape, choose(draw, spec.granularity[:1] * (len(spec.granularity) - 2) + spec.granularity)
-    )
+    granularity = choose(draw, spec.granularity[:1] * (len(spec.granularity) - 2) + spec.granularity)
+    block = _block(draw, shape, granularity)
     grid = [1 if size is None else whole // size for size, whole in zip(block, shape, strict=False)]
 
     step = 2 * max(reach, 1e-3) / min(greatest - least, 1 << 16)
@@ -132,12 +133,9 @@ def draw_quantize(
         arguments: dict[str, Any] = {"scale": torch.tensor(encoding.scale), "float8_dtype": encoding.dtype}
         return Conversion.read(FAMILIES["float8"].quantize, arguments, shape, encoding.float_dtype)
     ones = [dim for dim, size in enumerate(shape) if isinstance(size, int) and size == 1]
-    if ones and not encoding.block and "per_channel" in families and choose(draw, (False,) * 7 + (True,)):
-        scales, zero_points = (
-            torch.tensor([encoding.scale], dtype=torch.float64),
-            torch.tensor([encoding.zero_point]),
-        )
-        arguments = {"scales": scales, "zero_points": zero_points, "axis": ones[0]}
+    if ones and not encoding.block and "per_channel" in families and one_in(draw, 8):
+        scales = torch.tensor([encoding.scale], dtype=torch.float64)
+        arguments = {"scales": scales, "zero_points": torch.tensor([encoding.zero_point]), "axis": ones[0]}
         arguments |= {name: getattr(encoding, name) for name in ("quant_min", "quant_max", "dtype")}
         return Conversion(FAMILIES["per_channel"].quantize, arguments, encoding)
     able = [FAMILIES[name] for name in families if encoding.granularity in FAMILIES[name].granularities]

@@ -9,7 +9,7 @@ import torch
 
 from qpasses.testing.sketch import Value
 from qpasses.testing.strategies.draft import Draft
-from qpasses.testing.strategies.numbers import Shape, divisors, draw_tensor
+from qpasses.testing.strategies.numbers import Shape, divisors
 
 aten = torch.ops.aten
 Layer = Callable[[Draft], None]
@@ -58,9 +58,8 @@ def _finish(draft: Draft, result: Value, operand: Value) -> None:
     op, table = result.args[0], draft.limits.table
     tail = draft.choose("", "", "", "", "", "relu", "flatten", "tanh")
     if tail == "relu" and (table is None or table.rule(op).fuses_with(aten.relu)):
-        result = draft.call(
-            aten.relu_.default if not draft.edge and draft.one_in(3) else aten.relu.default, result
-        )
+        in_place = not draft.edge and draft.one_in(3)
+        result = draft.call(aten.relu_.default if in_place else aten.relu.default, result)
     elif tail == "flatten" and table is None:
         result = _flatten(draft, result)
     elif tail == "tanh" and table is None:
@@ -82,14 +81,7 @@ def _partner(draft: Draft, x: Value) -> Value:
 
 @_layer(aten.relu, 3)
 def unary(draft: Draft) -> None:
-    op = _op(
-        draft,
-        aten.relu.default,
-        aten.tanh.default,
-        aten.sigmoid.default,
-        aten.neg.default,
-        aten.hardtanh.default,
-    )
+    op = _op(draft, *(f.default for f in (aten.relu, aten.tanh, aten.sigmoid, aten.neg, aten.hardtanh)))
     x = draft.read(draft.pick())
     _finish(draft, draft.call(op, x), x)
 
@@ -112,11 +104,8 @@ def linear(draft: Draft) -> None:
     weight, bias = draft.weight([features, x.shape[-1]]), draft.bias(features)
     if draft.edge and len(x.shape) == 2 and draft.limits.table is None and not draft.one_in(3):
         weight = draft.call(aten.permute_copy.default, weight, [1, 0])
-        result = (
-            draft.call(aten.addmm.default, bias, x, weight)
-            if bias
-            else draft.call(aten.mm.default, x, weight)
-        )
+        call = (aten.addmm.default, bias) if bias else (aten.mm.default,)
+        result = draft.call(*call, x, weight)
     else:
         result = draft.call(aten.linear.default, x, weight, *[bias] * bool(bias))
     _finish(draft, result, x)
@@ -168,10 +157,10 @@ def several_outputs(draft: Draft) -> None:
     if op is aten.split_with_sizes.default:
         sizes = [n for n in (size // 2, size - size // 2) if n]
         parts = draft.call(_view_op(draft, op), x, sizes, dim)
+    elif op is aten.max.dim:
+        parts = draft.call(op, x, dim, True)
     else:
-        parts = (
-            draft.call(op, x, dim, True) if op is aten.max.dim else draft.call(op, x, (size + 1) // 2, dim)
-        )
+        parts = draft.call(op, x, (size + 1) // 2, dim)
     for index, part in enumerate(parts.real):
         if part.is_floating_point():
             _keep(draft, draft.call(getitem, parts, index), op, x)
@@ -182,10 +171,8 @@ def several_outputs(draft: Draft) -> None:
 @_layer(aten.mean)
 def reduce(draft: Draft) -> None:
     x = draft.read(draft.pick())
-    op, dim = (
-        _op(draft, aten.mean.dim, aten.sum.dim_IntList, aten.softmax.int),
-        draft.choose(*range(len(x.shape))),
-    )
+    op = _op(draft, aten.mean.dim, aten.sum.dim_IntList, aten.softmax.int)
+    dim = draft.choose(*range(len(x.shape)))
     if op is aten.softmax.int:
         result = draft.call(aten._softmax.default, x, dim, False) if draft.edge else draft.call(op, x, dim)
     else:
@@ -197,7 +184,7 @@ def reduce(draft: Draft) -> None:
 def state(draft: Draft) -> None:
     """A buffer that each run adds to."""
     source = draft.pick(lambda shape: len(_static_dims(shape)) == len(shape))
-    buffer = draft.sketch.buffer(draw_tensor(draft.draw, source.shape, None, draft.dtype))
+    buffer = draft.sketch.buffer(draft.tensor(source.shape))
     total = draft.call(aten.add.Tensor, draft.read(buffer), draft.read(source))
     draft.keep(total)
     draft.writes[buffer] = draft.read(total)
@@ -272,9 +259,8 @@ def layer_norm(draft: Draft) -> None:
 def rms_norm(draft: Draft) -> None:
     x, shape = _trailing(draft)
     weight = draft.weight(shape, draft.limits.activations) if draft.one_in(2) else None
-    _finish_norm(
-        draft, draft.call(aten.rms_norm.default, x, shape, weight, draft.choose(_eps(draft), None)), x
-    )
+    eps = draft.choose(_eps(draft), None)
+    _finish_norm(draft, draft.call(aten.rms_norm.default, x, shape, weight, eps), x)
 
 
 @_layer(aten.instance_norm)
@@ -282,7 +268,7 @@ def instance_norm(draft: Draft) -> None:
     x = draft.read(draft.pick(_static(1), (3, 4)))
     affine, running = _affine(draft, [x.shape[1]]), [None, None]
     if stored := draft.one_in(3):
-        mean = draw_tensor(draft.draw, [x.shape[1]], None, draft.dtype)
+        mean = draft.tensor([x.shape[1]])
         running = [draft.sketch.buffer(mean), draft.sketch.buffer(mean.abs() + 0.125)]  # type: ignore[list-item]
     result = draft.call(aten.instance_norm.default, x, *affine, *running, not stored, 0.1, _eps(draft), False)
     _finish_norm(draft, result, x)

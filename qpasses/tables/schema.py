@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from qpasses.errors import QPassesError, suggest
 from qpasses.tables.fields import (
@@ -104,8 +104,14 @@ class Spec(Section):
         return " ".join([*words, self.dtype, "per", "/".join(self.granularity)])
 
 
-def usual_bias() -> Spec:
-    return Spec(dtype="int32", granularity=("tensor", "channel"), symmetric=True)
+class BiasSpec(Spec):
+    """Its scales follow the weight's, so it has one for each channel unless it says otherwise."""
+
+    granularity: Annotated[Many[Granularity], Field(min_length=1)] = ("tensor", "channel")
+
+
+def usual_bias() -> BiasSpec:
+    return BiasSpec(dtype="int32", symmetric=True)
 
 
 class Scheme(Section):
@@ -113,8 +119,18 @@ class Scheme(Section):
 
     activation: Spec | None = None
     weight: Spec
-    bias: Spec = Field(default_factory=usual_bias)
+    bias: BiasSpec = Field(default_factory=usual_bias)
     quantizer: Name | None = None
+
+    @field_validator("activation", "weight", "bias")
+    @classmethod
+    def _holds_negatives(cls, spec: Spec | None) -> Spec | None:
+        if spec and spec.symmetric and spec.quant_min == 0:
+            raise ValueError(
+                f"symmetric {spec.dtype} has a zero point of 0, and so no negative values. "
+                "Use a signed dtype, or leave out `symmetric`."
+            )
+        return spec
 
     @property
     def static(self) -> bool:

@@ -68,6 +68,11 @@ def test_extends_is_relative_to_the_file(load):
     assert load('schema = 1\nextends = "básé.toml"', "née.toml").runs(aten.layer_norm, "a8w8")
 
 
+def test_a_bias_may_have_the_scales_of_its_weight(load):
+    table = load(SKETCH.replace("weight = ", 'bias.dtype = "int16"\nweight = '))
+    assert table.scheme().bias.granularity == ("tensor", "channel")
+
+
 def test_conv2d_stands_for_the_edge_convolution(load):
     table = load('schema = 1\nschemes.w8.weight.dtype = "int8"\nops."aten.conv2d".native = "w8"')
     assert table.runs(aten.convolution.default, "w8")
@@ -105,6 +110,11 @@ def test_ordinary_spellings_give_the_same_table(load, text):
         ('"int8"', '"int9"', "schemes.a8w8.activation.dtype: unknown dtype 'int9'. Did you mean 'int8'"),
         ('"channel"', '"per_channel"', "weight.granularity: unknown granularity .* Did you mean 'channel'"),
         ('["a8w8"]', '["a8w9"]', "native: unknown scheme 'a8w9'. Did you mean 'a8w8'"),
+        (
+            'weight = { dtype = "int8"',
+            'weight = { dtype = "uint8"',
+            "weight: symmetric uint8 .* signed",
+        ),
         ('["a8w8"]', "8", "native: Expected a list, got 8"),
         ("= false", '= "never"', "dynamic_shapes: .* boolean.* got 'never'"),
         ('"generic"', '"generc"', "extends: Unknown table 'generc'. Did you mean 'generic'"),

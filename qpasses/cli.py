@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import logging
+import re
 import sys
 import warnings
 import zipfile
@@ -29,7 +30,7 @@ _TABLE_HELP = "a built-in table's name, or the path of a TOML file"
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    # Torch and torchao log as they are imported, and log a traceback before they refuse a file.
+    # Torch and torchao log as they are imported.
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -55,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run, html=None, imports=[])
         added.add_argument("--json", action="store_true", help="print JSON")
         if run is not _list:
-            purpose = "one that registers custom ops"
+            purpose = "one that registers custom ops or output classes"
             added.add_argument("--import", dest="imports", action="append", metavar="MODULE", help=purpose)
         return added
 
@@ -152,10 +153,11 @@ def _load(name: str) -> "ExportedProgram":
         raise QPassesError(f"{name}: {error.strerror}.") from None
     except zipfile.BadZipFile:
         raise QPassesError(f"{name}: not a .pt2 archive, or a truncated one. {remedy}") from None
-    if not any(member.endswith(("archive_format", "serialized_exported_program.json")) for member in members):
+    if not any(member.endswith("models/model.json") for member in members):
         raise QPassesError(f"{name}: this archive holds no exported program. {remedy}")
 
     import torch
+    from torch.export.pt2_archive._package import load_pt2
 
     from qpasses.passes.base import collector_paused
     from qpasses.tables.ops import register_quantization_ops
@@ -163,13 +165,13 @@ def _load(name: str) -> "ExportedProgram":
     register_quantization_ops()
     try:
         with path.open("rb") as file, collector_paused():
-            return torch.export.load(file)
+            return load_pt2(file).exported_programs["model"]  # `torch.export.load` only logs why it fails.
     except Exception as error:  # A damaged archive can fail in any part of the deserializer.
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
-        raise QPassesError(
-            f"{name}: torch {torch.__version__} cannot load it ({cause}). "
-            "Save it again with this torch, or register its custom ops with --import."
-        ) from None
+        remedy = "Save it again with this torch, or register its custom ops with --import."
+        if unknown := re.search(r"Deserializing (\S+)\.\w+ in pytree", cause):
+            remedy = f"Add `--import {unknown[1]}`, or export a model that takes and returns plain tensors."
+        raise QPassesError(f"{name}: torch {torch.__version__} cannot load it ({cause}). {remedy}") from None
 
 
 def _print(report: "Report", arguments: argparse.Namespace) -> None:

@@ -22,12 +22,14 @@ def files(tmp_path_factory):
     (folder / "cut.pt2").write_bytes(whole[: len(whole) // 2])
     (folder / "text.pt2").write_text("hello")
     torch.save(model.state_dict(), folder / "weights.pt")
-    with (
-        zipfile.ZipFile(folder / "xnnpack.pt2") as good,
-        zipfile.ZipFile(folder / "custom.pt2", "w") as custom,
-    ):
-        for name in good.namelist():
-            custom.writestr(name, good.read(name).replace(b"aten.tanh", b"mine.tanh"))
+    edits = {"custom": (b"aten.tanh", b"mine.tanh"), "class": (b"builtins.tuple", b"mine.outputs.Logits")}
+    for stem, edit in edits.items():
+        with (
+            zipfile.ZipFile(folder / "xnnpack.pt2") as good,
+            zipfile.ZipFile(folder / f"{stem}.pt2", "w") as bad,
+        ):
+            for name in good.namelist():
+                bad.writestr(name, good.read(name).replace(*edit))
     (folder / "good.toml").write_text('schema = 1\nextends = "tosa"\nname = "[red]npu"')
     (folder / "bad.toml").write_text('schema = 1\nextend = "tosa"')
     return folder
@@ -99,7 +101,8 @@ def test_benchmark(run):
         ("check cut.pt2 -t tosa", "truncated"),
         ("check text.pt2 -t tosa", "not a .pt2 archive"),
         ("check weights.pt -t tosa", "holds no exported program"),
-        ("check custom.pt2 -t tosa", "--import"),
+        ("check custom.pt2 -t tosa", "mine.tanh"),
+        ("check class.pt2 -t tosa", "--import mine.outputs`"),
         ("check xnnpack.pt2 -t tossa", "Did you mean 'tosa'"),
         ("check xnnpack.pt2 -t tosa --import no_such_module", "Cannot import"),
         ("check xnnpack.pt2 -t tosa --html no/page.html", "Cannot write"),

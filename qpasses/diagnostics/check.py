@@ -11,7 +11,12 @@ from qpasses.diagnostics.blocks import Block, Column, Listing, RegionMap, count,
 from qpasses.diagnostics.report import Report
 from qpasses.diagnostics.rules.islands import float_islands
 from qpasses.diagnostics.rules.masks import ruined_by_masks
-from qpasses.diagnostics.rules.numerics import overflowing_biases, rounded_block_scales, unshared_encodings
+from qpasses.diagnostics.rules.numerics import (
+    overflowing_biases,
+    rounded_block_scales,
+    unshared_encodings,
+    wrapped_constants,
+)
 from qpasses.diagnostics.rules.placement import HOST, kinds, place
 from qpasses.diagnostics.rules.problem import RULES, Problem, Problems, Severity
 from qpasses.errors import QPassesError
@@ -113,6 +118,7 @@ def check(program: ProgramLike, table: TableLike) -> CheckReport:
     problems = chain(
         ((node, verdict) for node, verdict in verdicts.items() if isinstance(verdict, Problem)),
         overflowing_biases(flow),
+        wrapped_constants(flow),
         ruined_by_masks(flow),
         unshared_encodings(flow, placed),
         rounded_block_scales(flow),

@@ -10,20 +10,20 @@ So a layer answers for the clipping that exact inputs would meet, not for what a
 The first three start alike at each layer and share a tensor until they differ. A convolution runs twice.
 """
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils import _pytree as pytree
 
-from qpasses.calibration.graphs import is_a, stored, writes
+from qpasses.calibration.graphs import is_a, stored
 from qpasses.diagnostics.layers import Call, Layers
 from qpasses.diagnostics.rounding import Rounding
-from qpasses.ir import aten_op, bind, operands
+from qpasses.ir import aten_op, operands
+from qpasses.ir.aliasing import written
 
 aten = torch.ops.aten
 _DETACH = {aten.detach.default, aten.detach_.default}
@@ -87,7 +87,7 @@ class Runner:
             for node in (*self._steps, graph.output_node())
             for source in (*node.all_input_nodes, rounded.get(node))
         }
-        self._written = {node: list(_written(node)) for node in self._steps}
+        self._written = {node: written(node) for node in self._steps}
         self._quantized_only = _quantized_only(layers)
         self._linear = {n: x for n in self._steps if (x := _linear_input(n, self._weights))}
         self._continued = set(filter(layers.is_continued, self._linear))
@@ -194,7 +194,7 @@ def _quantized_only(layers: Layers) -> set[Node]:
     needed = {*layers.rounded, *layers.rounded.values()}
     for node in reversed(layers.nodes):
         only_for_rounding = all(user in found or user in layers.rounded for user in node.users)
-        if only_for_rounding and node not in needed and not writes(node):
+        if only_for_rounding and node not in needed and not written(node):
             found.add(node)
     return found
 
@@ -211,11 +211,3 @@ def _same(value: Any) -> Lanes:
     if isinstance(value, Tensor):
         value = value.clone() if value.is_inference() else value.detach()
     return Lanes.of(value, value, value)
-
-
-def _written(node: Node) -> Iterator[Node]:
-    op = aten_op(node.target)
-    if isinstance(op, OpOverload) and op._schema.is_mutable and op not in _DETACH:
-        for argument in op._schema.arguments:
-            if argument.alias_info and argument.alias_info.is_write:
-                yield from filter(None, pytree.tree_leaves(bind(node)[argument.name]))

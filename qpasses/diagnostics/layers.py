@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 from torch.fx import Node
 
 from qpasses.analysis import Dataflow
-from qpasses.analysis.dataflow import is_dequantize, is_quantize
-from qpasses.calibration.graphs import writes
+from qpasses.ir import is_dequantize, is_quantize
+from qpasses.ir.aliasing import written
 
 
 class Call(NamedTuple):
@@ -197,7 +197,7 @@ def _is_annotated(node: Node) -> bool:
 
 
 def _is_view(node: Any) -> bool:
-    while node.target is getitem or writes(node):
+    while node.target is getitem or written(node):
         node = node.all_input_nodes[0]
     schema = getattr(node.target, "_schema", None)
     return schema is not None and any(result.alias_info for result in schema.returns)

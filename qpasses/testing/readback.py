@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from qpasses.analysis.dataflow import is_dequantize
 from qpasses.analysis.integer_ops import holds_floats, only_moves
-from qpasses.ir import Encoding, Program, ProgramLike, operands, qdq_row
+from qpasses.ir import Encoding, Program, ProgramLike, is_dequantize, operands, qdq_row
 from qpasses.ir.annotations import ANNOTATION, is_integer_op
 from qpasses.ir.ops import defaults
 from qpasses.ir.uses import READS_SHAPE

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import torch
 
-from qpasses.analysis.dataflow import is_dequantize, is_quantize
 from qpasses.calibration.graphs import layers, store, stored
+from qpasses.ir import is_dequantize, is_quantize
 
 CAUSES = {
     "noisy": "weights",

@@ -214,6 +214,17 @@ def test_a_bias_that_overflows(table):
     assert qp.check(qp.quantize(conv.eval(), [IMAGE / 100], table), table).findings == ()
 
 
+@pytest.mark.parametrize(("least", "wraps"), [(-(2**31), True), (-(2**30), False)])
+def test_a_32_bit_constant_that_wraps(least, wraps):
+    encoding = 5 / 2**31, 0, -(2**31), 2**31 - 1, torch.int32
+    bias = torch.tensor([least] + [0] * 31, dtype=torch.int32)
+
+    def forward(m, x):
+        return fq(F.layer_norm(fq(x), [32], None, QD.dequantize_per_tensor(m.bias, *encoding)))
+
+    assert rules(check(forward, "qnn-htp", bias=bias)) == ["bias-overflow"] * wraps
+
+
 def test_scales_along_the_input_channels_give_a_bias_no_step():
     def forward(m, x):
         weight = QD.dequantize_per_channel(m.w, m.scales, None, 1, -128, 127, torch.int8)

@@ -3,9 +3,8 @@ import torch
 from torch import nn
 
 from qpasses.analysis import Dataflow
-from qpasses.analysis.dataflow import is_dequantize
 from qpasses.diagnostics.rounding import Rounding
-from qpasses.ir import Program
+from qpasses.ir import Program, is_dequantize
 
 qd = torch.ops.quantized_decomposed
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qpasses.analysis.dataflow import is_dequantize, tensors
+from qpasses.analysis import tensors
 from qpasses.diagnostics.rules.call import Call
 from qpasses.diagnostics.rules.problem import Problem
-from qpasses.ir import qdq_row
+from qpasses.ir import is_dequantize, qdq_row
 from qpasses.tables import Rule
 from qpasses.tables.fields import ConditionName
 

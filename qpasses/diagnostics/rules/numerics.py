@@ -40,6 +40,19 @@ def overflowing_biases(flow: Dataflow) -> Problems:
             yield node, Problem("bias-overflow", message, remedy, f"in {count(channels, 'channel')}")
 
 
+def wrapped_constants(flow: Dataflow) -> Problems:
+    """A Q clamps in float32, which rounds the greatest int32 up to 2**31. The cast makes that the least."""
+    for node in flow.ops:
+        for dq in flow.dequantizers(node) if not weight_of(node) else ():  # `overflowing_biases` has those.
+            encoding = flow.encoding(dq)
+            if not encoding or encoding.bits < 32 or not flow.program.is_constant(dq):
+                continue
+            if (flow.program.constant(flow.program.input_of(dq)) == torch.iinfo(torch.int32).min).any():
+                message = "A 32-bit constant reaches the least int32, to which a large positive value wraps."
+                remedy = "Widen its scale until it stays clear of both ends, as qp.quantize does."
+                yield node, Problem("bias-overflow", message, remedy, f"in {dq.name}")
+
+
 def _overflows(flow: Dataflow, node: Node, bias: Node) -> int:
     program, inputs = flow.program, flow.dequantizers(node)
     if bias in inputs and (stored := flow.encoding(bias)) and stored.bits >= 32:

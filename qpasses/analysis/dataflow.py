@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from qpasses.analysis.integer_ops import annotate
 from qpasses.errors import QPassesError
-from qpasses.ir import Encoding, Program, bind, qdq_row
+from qpasses.ir import Encoding, Program, bind, is_dequantize, is_quantize, qdq_row
 from qpasses.ir.uses import trace
 from qpasses.tables import TableLike, load_table
 from qpasses.tables.ops import op_name
@@ -24,14 +24,6 @@ def tensors(value: Any) -> list[Tensor]:
     return [
         item for item in (value if isinstance(value, tuple | list) else [value]) if isinstance(item, Tensor)
     ]
-
-
-def is_quantize(node: Node) -> bool:
-    return (row := qdq_row(node.target)) is not None and row[1]
-
-
-def is_dequantize(node: Node) -> bool:
-    return (row := qdq_row(node.target)) is not None and not row[1]
 
 
 @cache

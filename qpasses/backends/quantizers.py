@@ -18,7 +18,7 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 from qpasses.errors import QPassesError, suggest
 from qpasses.ir import Builder, Program
 from qpasses.tables import FLOAT, Scheme
-from qpasses.tables.ops import lookup_names
+from qpasses.tables.ops import is_a
 
 Schemes = Mapping[str, Scheme]
 """By name, the default first."""
@@ -64,6 +64,10 @@ def _pick(options: Mapping[str, Any], scheme: Scheme) -> Any:
     return options[key]
 
 
+def _calls(node: Node, *ops: str) -> bool:
+    return node.op == "call_function" and is_a(node.target, *ops)
+
+
 def _per_channel(scheme: Scheme) -> bool:
     return scheme.weight.granularity != ("tensor",)
 
@@ -89,6 +93,11 @@ def _arm(schemes: Schemes, scheme_of: SchemeOf) -> Quantizer:
                 _separate_convolutions(transformed, lambda node: scheme_of(node) in wide)
             return transformed
 
+        def annotate(self, model: GraphModule) -> GraphModule:
+            super().annotate(model)
+            _unshare_silus(model)
+            return model
+
         def validate(self, model: GraphModule) -> None:
             """Arm checks only for mixed devices, and takes a symbolic size for one."""
 
@@ -108,20 +117,24 @@ def _arm(schemes: Schemes, scheme_of: SchemeOf) -> Quantizer:
     return quantizer
 
 
+def _unshare_silus(module: GraphModule) -> None:
+    """Before ExecuTorch 1.6, Arm gives a SiLU's result its input's encoding, though its table takes any."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.silu.default):
+        annotation = node.meta.get(Q_ANNOTATION_KEY)
+        if annotation and isinstance(annotation.output_qspec, SharedQuantizationSpec):
+            annotation.output_qspec = annotation.input_qspec_map[node.args[0]]
+
+
 def _separate_convolutions(module: GraphModule, wanted: Callable[[Node], bool]) -> None:
     """Puts a clamp that does nothing between a 16-bit convolution and arithmetic on its result.
 
     Before ExecuTorch 1.6, Arm's lowering hands such arithmetic the accumulator without scaling it.
     """
     ops = "abs add eq ge gt le lt maximum minimum mul sub sum alias clone permute to"
-    readers = {f"aten.{op}" for op in ops.split()}
-
-    def calls(node: Node, names: set[str]) -> bool:
-        return node.op == "call_function" and not names.isdisjoint(lookup_names(node.target))
-
+    readers = [f"aten.{op}" for op in ops.split()]
     program = Program(module)
     for node in list(module.graph.nodes):
-        if calls(node, {"aten.convolution"}) and wanted(node) and any(calls(u, readers) for u in node.users):
+        if _calls(node, "aten.convolution") and wanted(node) and any(_calls(u, *readers) for u in node.users):
             clamp = Builder(program, node.next).call(torch.ops.aten.clamp.default, node, -1e9, 1e9)
             node.replace_all_uses_with(clamp, partial(operator.is_not, clamp))
             clamp.meta = {key: value for key, value in node.meta.items() if key != "custom"}
@@ -160,7 +173,7 @@ def _share_concatenations(module: GraphModule) -> None:
     """QNN's own observer for `cat` gets the same effect by writing into its neighbours' min/max observers."""
     for node in module.graph.nodes:
         annotation = node.meta.get(Q_ANNOTATION_KEY)
-        if annotation and annotation.input_qspec_map and "aten.cat" in lookup_names(node.target):
+        if annotation and annotation.input_qspec_map and _calls(node, "aten.cat"):
             first, *others = annotation.input_qspec_map
             annotation.output_qspec = SharedQuantizationSpec((first, node))
             annotation.input_qspec_map.update(dict.fromkeys(others, annotation.output_qspec))

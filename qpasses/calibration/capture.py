@@ -1,5 +1,6 @@
 """Exports a model, and makes of it a private graph that is safe to quantize."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,7 @@ from qpasses.errors import QPassesError
 from qpasses.ir import Program, bind
 
 aten = torch.ops.aten
+_BREAKS_CODE = re.compile(r'["\\\n\r]')
 _FX_CONFIG: Any = torch.fx.experimental._config
 
 
@@ -78,6 +80,8 @@ def keeping_state(module: GraphModule) -> Iterator[None]:
 def float_graph(program: ExportedProgram) -> GraphModule:
     """The program's function, with no in-place op, and with tensors that nobody else holds."""
     _refuse_training(program.graph_module)
+    if name := next(filter(_BREAKS_CODE.search, [*program.state_dict, *program.constants]), None):
+        raise QPassesError(f"torch.fx cannot write the name {name!r} in code. Rename that module or tensor.")
     module = _unlift(program)
     _refuse_quantized(Program(module))
     if not _make_functional(module):

@@ -5,7 +5,6 @@
 Both go into the layer that computes `x`. With a weight scale per channel, that costs nothing at run time.
 """
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from qpasses.calibration.graphs import FROZEN, Layer, as_layer, is_a, store, stored
+from qpasses.calibration.graphs import FROZEN, Layer, as_layer, count_readers, is_a, store, stored
 from qpasses.calibration.rounding import InputMoments
 from qpasses.calibration.sampling import Extents
 from qpasses.passes.norms.reading import Norm
@@ -62,7 +61,7 @@ def find_producers(
     module: GraphModule, norms: Iterable[Norm], weight_specs: dict[Node, Any]
 ) -> dict[Node, Producer]:
     """The producer of each norm that has one."""
-    readers = Counter(node.target for node in module.graph.find_nodes(op="get_attr") for _ in node.users)
+    readers = count_readers(module)
     producers = {}
     for norm in norms:
         source = norm.input

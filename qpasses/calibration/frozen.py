@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from qpasses import kernels
 from qpasses.calibration.graphs import FROZEN, add_constant, layers, stored
 from qpasses.calibration.observers import symmetric_scales
 from qpasses.calibration.overrides import Choices, leave_alone
 from qpasses.errors import QPassesError
-from qpasses.ir import FAMILIES, Builder, Conversion, Encoding, Program, qdq_row
+from qpasses.ir import FAMILIES, Builder, Conversion, Encoding, Program, is_dequantize, is_quantize
 from qpasses.tables import FLOAT, Spec, Table
 
 
@@ -53,19 +53,15 @@ def hide_quantized_weights(module: GraphModule, table: Table) -> list[Encoding]:
 
 def settle_dynamic_inputs(module: GraphModule, table: Table) -> None:
     """A layer that quantizes its own input at run time is complete, if the backend can do that."""
-    supported = table.any_encoding or any(spec.dynamic for spec in table.specs(constant=False))
+    supported = table.any_encoding or any(s.activation and not s.static for s in table.schemes.values())
     for layer in layers(module):
         quantize = layer.input.all_input_nodes[0] if is_dequantize(layer.input) else None
-        if quantize is None or qdq_row(quantize.target) is None:
+        if quantize is None or not is_quantize(quantize):
             continue
         if supported:
             leave_alone(layer.node)
         else:
             layer.node.replace_input_with(layer.input, quantize.all_input_nodes[0])
-
-
-def is_dequantize(node: Node) -> bool:
-    return (row := qdq_row(node.target)) is not None and not row[1]
 
 
 def round_in_groups(module: GraphModule, choices: Choices) -> None:

@@ -1,5 +1,6 @@
 """What the steps of quantization ask of an unlifted ATen graph."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
@@ -42,6 +43,11 @@ def argument(node: Node, name: str) -> Any:
 def stored(node: Node) -> Any:
     """What a `get_attr` node reads."""
     return attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def count_readers(module: GraphModule) -> Counter[Any]:
+    """How many nodes read each attribute, through any of its `get_attr` nodes."""
+    return Counter(node.target for node in module.graph.find_nodes(op="get_attr") for _ in node.users)
 
 
 def store(node: Node, tensor: torch.Tensor) -> None:

@@ -101,7 +101,7 @@ class SoftmaxRanges:
             groups.setdefault(observer, []).append(floors.get(site, -math.inf))
         for observer, limits in groups.items():
             if math.isfinite(min(limits)) and not observer.constant:
-                observer.floor = min(limits)
+                observer.floor = max(observer.floor, min(limits))
 
     def _passed_up(self, node: Node, floor: float) -> list[tuple[Any, float]]:
         """The operands that may saturate, given that the result may."""

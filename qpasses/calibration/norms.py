@@ -15,6 +15,7 @@ from qpasses.calibration.graphs import as_layer
 from qpasses.calibration.norm_forms import WideForm, fits, is_static, wide_spec
 from qpasses.calibration.ranges import apply_marks
 from qpasses.calibration.sampling import sample
+from qpasses.calibration.simplify import store_parameters
 from qpasses.errors import QPassesError
 from qpasses.ir import Program
 from qpasses.passes.decompose_norms import norms_to_decompose
@@ -59,6 +60,7 @@ class NormQuantizer(Quantizer):  # type: ignore[misc]
             fuse_rms_norms(program)
         if norms := norms_to_decompose(program, self.table):
             self._rewrite(program, norms)
+            store_parameters(model)
             program.touch()
             program.commit()
         transformed: GraphModule = self.quantizer.transform_for_annotation(model)

@@ -179,7 +179,9 @@ class RangeObserver(_Observer):
 
     def bounds(self) -> tuple[float, float]:
         if self.constant:
-            return max(-self.below.peak, self.floor), self.above.peak
+            # float32 rounds the top of a 32-bit range up, so a value there would wrap.
+            room = 2 if self.levels > 2**24 else 1
+            return room * max(-self.below.peak, self.floor), room * self.above.peak
         # Most tails decay faster than exponentially. With levels to spare, though, headroom is almost free.
         levels = min(self.levels, TABLE_LEVELS) if self.indexes_table else self.levels
         caution = 0.55 if self.levels <= 255 else 1.0 if self.indexes_table else 3.0

@@ -22,7 +22,7 @@ from qpasses.calibration.norms import SAMPLE_BATCHES, NormQuantizer
 from qpasses.calibration.observers import NotFiniteError
 from qpasses.calibration.overrides import Choices, Overrides, choose_schemes, scheme_name
 from qpasses.calibration.refine import Refined, mark_normalized
-from qpasses.calibration.simplify import products_to_linears, simplify_layers
+from qpasses.calibration.simplify import fold_constants, products_to_linears, simplify_layers
 from qpasses.calibration.table_quantizer import TableQuantizer
 from qpasses.errors import QPassesError
 from qpasses.ir import Encoding, qdq_row
@@ -67,7 +67,8 @@ def quantize(
         arrived = frozen.hide_quantized_weights(module, table)
         choices = choose_schemes(module, model, table, _default(table, scheme, arrived), overrides)
         frozen.settle_dynamic_inputs(module, table)
-        if quantizer is None and not _has_vendor(choices):
+        fold_constants(module)
+        if quantizer is None:
             products_to_linears(module, lambda node: table.runs("aten.linear", choices(node)))
         simplify_layers(module)
         if quantizer is None:
@@ -120,13 +121,9 @@ def _quantizer(choices: Choices, given: Quantizer | None) -> Quantizer:
         )
     if given is not None:
         return given
-    return (
-        vendor_quantizer(schemes, choices) if _has_vendor(choices) else TableQuantizer(choices.table, choices)
-    )
-
-
-def _has_vendor(choices: Choices) -> bool:
-    return all(choices.table.schemes[name].quantizer for name in choices.names)
+    if all(scheme.quantizer for scheme in schemes.values()):
+        return vendor_quantizer(schemes, choices)
+    return TableQuantizer(choices.table, choices)
 
 
 def _calibrate(prepared: GraphModule, batches: Iterable[tuple[Any, ...]], total: int | None) -> None:

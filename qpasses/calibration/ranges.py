@@ -97,7 +97,7 @@ def _quantize_at_source(tensor: Node) -> None:
 
 def _spec(limits: Range, spec: Spec, leaders: dict[Range, Site]) -> Any:
     qscheme = torch.per_tensor_symmetric if spec.symmetric else torch.per_tensor_affine
-    bounds = spec.quant_min + 1, spec.quant_max
+    bounds = spec.quant_min + (spec.quant_min < 0), spec.quant_max
     encoding = *bounds, qscheme
     if isinstance(limits, Observed):
         return QuantizationSpec(spec.storage, _PeakObserver.with_args(headroom=limits.headroom), *encoding)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torchao.quantization.pt2e import (
     DerivedObserverOrFakeQuantize,
     HistogramObserver,
@@ -16,14 +17,15 @@ from torchao.quantization.pt2e import (
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from qpasses.calibration.annotations import Site, owner_of, remove_specs, tensor_at
-from qpasses.calibration.frozen import is_dequantize
 from qpasses.calibration.graphs import FROZEN, MOVES, Layer, argument, as_layer, is_a, layers, stored
 from qpasses.calibration.masks import SoftmaxRanges
 from qpasses.calibration.observers import SYMMETRIC, RangeObserver, WeightObserver
 from qpasses.calibration.overrides import Choices
-from qpasses.calibration.weights import FrozenWeight, InputMean, LayerFit
+from qpasses.calibration.placing import place_observers
+from qpasses.calibration.saturation import Saturation
+from qpasses.calibration.weights import BIAS_LIMIT, FrozenWeight, InputMean, LayerFit
 from qpasses.errors import QPassesError
-from qpasses.ir import Builder, Program, qdq_row
+from qpasses.ir import Builder, Program, is_dequantize, qdq_row
 from qpasses.tables import FLOAT
 
 _STOCK_OBSERVERS = (HistogramObserver, MinMaxObserver, MovingAverageMinMaxObserver)
@@ -53,7 +55,7 @@ class Refined(Quantizer):  # type: ignore[misc]
         self.inner, self.choices, self.keep_observers = inner, choices, keep_observers
         self._fits: list[LayerFit] = []
         self._frozen: list[tuple[FrozenWeight, Layer, Any]] = []
-        self._softmaxes: list[SoftmaxRanges] = []
+        self._ranges: list[SoftmaxRanges | Saturation] = []
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         frozen = {
@@ -61,7 +63,10 @@ class Refined(Quantizer):  # type: ignore[misc]
             for node in model.graph.find_nodes(op="get_attr")
             if FROZEN in node.meta
         }
-        model = self.inner.transform_for_annotation(model)
+        # Arm's passes would generate the graph's code a hundred times, and never run it.
+        lazy = _LazyGraphModule(model, model.graph)
+        lazy.meta.update(model.meta)
+        model = self.inner.transform_for_annotation(lazy)
         for node in model.graph.find_nodes(op="get_attr"):  # Retracing drops the meta of constants.
             if node.target in frozen:
                 node.meta[FROZEN], version = frozen[node.target]
@@ -131,10 +136,12 @@ class Refined(Quantizer):  # type: ignore[misc]
             if layer.bias and (layer.bias.op != "get_attr" or len(layer.bias.users) > 1):
                 layer = replace(layer, bias=None)
             if isinstance(weight, WeightObserver):
-                self._fits.append(_fit(layer, source, weight))
+                bias = layer.bias and observers.get((layer.bias, layer.node))
+                self._fits.append(_fit(layer, source, weight, bias))
             elif isinstance(weight, FrozenWeight):
                 self._frozen.append((weight, layer, source))
-        self._softmaxes.append(SoftmaxRanges(model, observers))
+        self._ranges += [Saturation(model, observers), SoftmaxRanges(model, observers)]
+        place_observers(model, observers)
 
     def _for_weight(self, observer: Any, layer: Layer) -> Any:
         if FROZEN in layer.weight.meta:
@@ -146,8 +153,8 @@ class Refined(Quantizer):  # type: ignore[misc]
         return observer
 
     def finish(self) -> None:
-        for softmaxes in self._softmaxes:
-            softmaxes.narrow()
+        for ranges in self._ranges:
+            ranges.narrow()
         for weight, layer, source in self._frozen:
             weight.fit_bias(layer, source)
         for fit in self._fits:
@@ -169,11 +176,12 @@ def _match_index_types(module: GraphModule) -> None:
 
 
 def _for_activation(stock: Any, sites: list[Site], program: Program) -> Any:
-    if stock.is_dynamic or stock.quant_max - stock.quant_min >= 2**16:
+    tensors = set(map(tensor_at, sites))
+    constant = all(map(program.is_constant, tensors))
+    if stock.is_dynamic or (stock.quant_max - stock.quant_min >= 2**16 and not constant):
         return stock
-    observer, tensors = RangeObserver.replacing(stock), set(map(tensor_at, sites))
-    observer.copies = len(tensors)
-    observer.constant = all(map(program.is_constant, tensors))
+    observer = RangeObserver.replacing(stock)
+    observer.copies, observer.constant = len(tensors), constant
     observer.once = observer.constant and len(tensors) == 1
     observer.indexes_table = any(_is_lookup(site[1]) for site in sites if isinstance(site, tuple))
     observer.normalized = observer.levels <= 255 and all(_NORMALIZED in t.meta for t in tensors)
@@ -205,7 +213,8 @@ def _known_range(node: Node, program: Program) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
-def _fit(layer: Layer, source: Any, weight: WeightObserver) -> LayerFit:
+def _fit(layer: Layer, source: Any, weight: WeightObserver, bias: Any) -> LayerFit:
     rank = stored(layer.weight).dim()
     mean = InputMean(rank - 2).attach(layer.input, layer.node) if layer.bias and rank >= 2 else None
-    return LayerFit(layer, None if getattr(source, "is_dynamic", False) else source, weight, mean)
+    limit = min(BIAS_LIMIT, getattr(bias, "quant_max", None) or BIAS_LIMIT)
+    return LayerFit(layer, None if getattr(source, "is_dynamic", False) else source, weight, mean, limit)

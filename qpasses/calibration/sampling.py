@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Self
 
 import torch
@@ -65,7 +66,7 @@ def sample(
         inputs = tree_map_only(Tensor, Tensor.clone, batch if isinstance(batch, tuple | list) else (batch,))
         try:
             with torch.no_grad():
-                watcher.run(*inputs)
+                watcher.run(*module.graph.process_inputs(*inputs), enable_io_processing=False)
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
             raise QPassesError(f"The model fails on calibration batch {index}: {error}") from error
         if (samples := samples + watcher.batch_size) >= _ENOUGH_SAMPLES:
@@ -82,8 +83,12 @@ class _Watcher(Interpreter):
         self.norms, self.probes = {norm.node: norm for norm in norms}, probes
         self.seen: dict[Node, list[Tensor]] = {node: [] for node in self.norms}
         self.batch_size = 0
+        # What follows the last norm need not run.
+        self.skipped = set(takewhile(lambda node: node not in self.norms, reversed(module.graph.nodes)))
 
     def run_node(self, node: Node) -> Any:
+        if node in self.skipped:
+            return None
         if (norm := self.norms.get(node)) and (x := self.env[norm.input]).numel():
             self.seen[node].append(Extents.measure(norm, x))
             self.batch_size = len(x)

@@ -1,6 +1,5 @@
 """Exact rewrites that bring convolutions and linears into the one form that the later steps expect."""
 
-from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -11,6 +10,7 @@ from qpasses.calibration.graphs import (
     add_constant,
     argument,
     as_layer,
+    count_readers,
     is_a,
     is_float,
     layers,
@@ -22,6 +22,32 @@ from qpasses.errors import QPassesError
 from qpasses.ir import Builder, Program, operands, qdq_row
 
 aten = torch.ops.aten
+
+_MOST_FOLDED = 2**16
+"""Elements in a folded constant. A larger one costs more to store than to compute."""
+
+
+def fold_constants(module: GraphModule) -> None:
+    """Stores the masks and position tables that a model would build on every call."""
+    program, foldable = Program(module), dict[Node, None]()
+    for node in module.graph.nodes:
+        rounded = qdq_row(node.target) or FROZEN in node.meta
+        if not rounded and all(n in foldable for n in node.all_input_nodes) and program.is_constant(node):
+            foldable[node] = None
+    returned = module.graph.output_node().all_input_nodes
+    for node in reversed(foldable):
+        value = node.meta.get("val")
+        if (
+            node.op != "call_function"
+            or not node.users
+            or node in returned
+            or not isinstance(value, torch.Tensor)
+        ):
+            continue
+        # Integers stay ops, which Arm narrows to 32 bits along with the model's inputs.
+        if (value.is_floating_point() or value.dtype == torch.bool) and value.numel() <= _MOST_FOLDED:
+            node.replace_all_uses_with(add_constant(node, "value", program.constant(node).clone()))
+            program.erase(node)
 
 
 def products_to_linears(module: GraphModule, wanted: Callable[[Node], bool]) -> None:
@@ -40,13 +66,12 @@ def products_to_linears(module: GraphModule, wanted: Callable[[Node], bool]) -> 
             node.args = source, add_constant(node, "weight", program.constant(weight).T.contiguous()), *bias
 
 
-def simplify_layers(module: GraphModule) -> None:
-    """Gives each layer a stored weight and bias of its own, with its batch norm folded in.
+def store_parameters(module: GraphModule) -> None:
+    """Gives each layer a stored weight and bias of its own.
 
     Two calls of one module need two bias scales, and may be followed by two batch norms.
     """
-    program = Program(module)
-    readers = Counter(node.target for node in module.graph.find_nodes(op="get_attr") for _ in node.users)
+    program, readers = Program(module), count_readers(module)
     for layer in layers(module):
         for role, operand in (("weight", layer.weight), ("bias", layer.bias)):
             if (
@@ -56,6 +81,13 @@ def simplify_layers(module: GraphModule) -> None:
             ):
                 own = add_constant(layer.node, role, program.constant(operand).clone().contiguous())
                 layer.node.replace_input_with(operand, own)
+                program.erase(operand)
+
+
+def simplify_layers(module: GraphModule) -> None:
+    """Folds batch norms into layers, and refuses weights that are not finite."""
+    store_parameters(module)
+    program = Program(module)
     for node in list(module.graph.nodes):
         if is_a(node, "aten.batch_norm") and as_layer(node.args[0]):
             _fold_batch_norm(node, program)

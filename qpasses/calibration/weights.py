@@ -11,7 +11,7 @@ from qpasses.calibration.graphs import Layer, store, stored
 from qpasses.calibration.observers import Probe, QParams, RangeObserver, WeightObserver, symmetric_scales
 from qpasses.errors import QPassesError
 
-_BIAS_LIMIT = 2.0**30
+BIAS_LIMIT = 2.0**30
 """Half of int32, so that the accumulator has room for the products too."""
 
 
@@ -55,6 +55,7 @@ class LayerFit:
     """The observer of the input, if it has calibrated parameters."""
     weight: WeightObserver
     mean: InputMean | None
+    bias_limit: float
 
     def choose_scales(self) -> None:
         weight, observer = stored(self.layer.weight), self.weight
@@ -82,7 +83,7 @@ class LayerFit:
     def _bias_products(self) -> torch.Tensor:
         """The least product of input scale and weight scale that holds the bias."""
         assert self.layer.bias is not None
-        products: torch.Tensor = stored(self.layer.bias).float().abs() / _BIAS_LIMIT
+        products: torch.Tensor = stored(self.layer.bias).float().abs() / self.bias_limit
         return products if products.shape == self.weight.scale.shape else products.max()
 
     def _mean_error(self, mean: torch.Tensor) -> torch.Tensor:
@@ -115,7 +116,7 @@ class FrozenWeight(Probe):
         """These scales cannot widen, so the input's must, by at most the bits that it can spare."""
         if self.scale is None or layer.bias is None or not isinstance(source, RangeObserver):
             return
-        needed = float((stored(layer.bias).abs() / self.scale).max()) / _BIAS_LIMIT
+        needed = float((stored(layer.bias).abs() / self.scale).max()) / BIAS_LIMIT
         if needed > float(source.calculate_qparams()[0]) * max(source.levels / 255, 2):
             raise QPassesError(
                 f"The bias of {layer.node.name!r} overflows 32 bits at its weight's given scales. "

@@ -2,7 +2,7 @@
 
 from qpasses.ir.builder import Builder
 from qpasses.ir.encoding import Encoding
-from qpasses.ir.families import FAMILIES, Conversion, Family, qdq_row
+from qpasses.ir.families import FAMILIES, Conversion, Family, is_dequantize, is_quantize, qdq_row
 from qpasses.ir.ops import aten_op, bind, edge_op, operands
 from qpasses.ir.program import Program, ProgramLike
 
@@ -17,6 +17,8 @@ __all__ = [
     "aten_op",
     "bind",
     "edge_op",
+    "is_dequantize",
+    "is_quantize",
     "operands",
     "qdq_row",
 ]

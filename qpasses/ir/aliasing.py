@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
 
 from qpasses.ir.ops import bind
 
@@ -19,6 +20,12 @@ def _aliasing(op: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(a.name for a in aliased), tuple(a.name for a in written)
 
 
+def written(node: Node) -> list[Node]:
+    """The operands that an in-place op writes."""
+    names = _aliasing(node.target)[1] if node.op == "call_function" else ()
+    return [tensor for name in names for tensor in tree_leaves(bind(node)[name]) if isinstance(tensor, Node)]
+
+
 def overwritten(graph: Graph) -> set[Node]:
     """The nodes whose memory a later in-place op writes, directly or through a view."""
     calls = [node for node in graph.nodes if node.op == "call_function"]
@@ -28,14 +35,11 @@ def overwritten(graph: Graph) -> set[Node]:
     views: dict[Node, list[Node]] = {}
     stale: set[Node] = set()
     for node in calls:
-        aliased, written = _aliasing(node.target)
-        arguments = bind(node) if aliased else {}
-        for name in written:
-            for tensor in torch.utils._pytree.tree_leaves(arguments[name]):
-                if isinstance(tensor, Node):
-                    root = owner.get(tensor, tensor)
-                    stale.update([root, *views.pop(root, ())])
-        base = arguments[aliased[0]] if aliased else node.args[0] if node.target is getitem else None
+        for tensor in written(node):
+            root = owner.get(tensor, tensor)
+            stale.update([root, *views.pop(root, ())])
+        aliased, _ = _aliasing(node.target)
+        base = bind(node)[aliased[0]] if aliased else node.args[0] if node.target is getitem else None
         if isinstance(base, Node):
             owner[node] = owner.get(base, base)
             views.setdefault(owner[node], []).append(node)

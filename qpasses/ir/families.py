@@ -10,6 +10,7 @@ import torch
 import torch.ao.quantization.fx._decomposed
 import torchao.quantization.quant_primitives  # noqa: F401  (these two register the ops)
 from torch import Tensor
+from torch.fx import Node
 
 from qpasses.errors import QPassesError
 from qpasses.ir.encoding import Block, Encoding, dtype_range
@@ -106,6 +107,14 @@ _ROWS = {
 def qdq_row(op: Any) -> tuple[Family, bool] | None:
     """For a Q or DQ op of either dialect, its family and whether it quantizes."""
     return _ROWS.get(op)
+
+
+def is_quantize(node: Node) -> bool:
+    return node.target in _ROWS and _ROWS[node.target][1]
+
+
+def is_dequantize(node: Node) -> bool:
+    return node.target in _ROWS and not _ROWS[node.target][1]
 
 
 @cache

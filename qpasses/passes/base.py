@@ -20,7 +20,7 @@ Edit = Callable[[], None]
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A pass makes many small objects and no garbage to speak of, yet each collection walks all of torch."""
     enabled = gc.isenabled()
     gc.disable()
@@ -69,7 +69,7 @@ class Pass(ExportedProgramPassBase):  # type: ignore[misc]
     def __call__(self, target: GraphModule) -> PassResult: ...
     def __call__(self, target: ProgramLike) -> ExportedProgramPassResult | PassResult:
         program = Program(target, self.edge_program)
-        with _collector_paused():
+        with collector_paused():
             modified = self.run(program)
             program.commit()
         if isinstance(target, ExportedProgram):

@@ -36,10 +36,10 @@ class FoldQDQ(TablePass):
         masks = folding.masks()
         if not masks:
             return None
-        if not self.weights and (shared := _shared_weights(folding)):
-            return partial(self._unshare_and_fold, program, shared)
         current = program.facts.get("recorded") is folding
         meta = {} if current else format_of(self.backend).describe(folding)
+        if not self.weights and (shared := _shared_weights(folding)):  # `describe` has had its say.
+            return partial(self._unshare_and_fold, program, shared)
 
         def edit() -> None:
             if not current:

@@ -58,17 +58,18 @@ def to_edge(quantized, example, partitioner, passes=None):
     )
 
 
+def count_ops(module):
+    """Q/DQ, and the ops that choose their parameters, do not count."""
+    calls = [node.target for node in module.graph.nodes if node.op == "call_function"]
+    plumbing = getitem, torch.ops.higher_order.executorch_call_delegate
+    return sum(op not in plumbing and not qdq_row(op) and "choose_qparams" not in str(op) for op in calls)
+
+
 def delegated_share(program):
-    """The percentage of ops that are inside delegates. Q/DQ do not count."""
-
-    def count(module):
-        calls = [node.target for node in module.graph.nodes if node.op == "call_function"]
-        plumbing = getitem, torch.ops.higher_order.executorch_call_delegate
-        return sum(op not in plumbing and not qdq_row(op) for op in calls)
-
+    """The percentage of ops that are inside delegates."""
     lowered = [m for m in program.graph_module.children() if hasattr(m, "original_module")]
-    inside = sum(count(module.original_module.graph_module) for module in lowered)
-    return 100 * inside / (inside + count(program.graph_module))
+    inside = sum(count_ops(module.original_module.graph_module) for module in lowered)
+    return 100 * inside / (inside + count_ops(program.graph_module))
 
 
 class Xnnpack:
@@ -77,6 +78,7 @@ class Xnnpack:
     def __init__(self, quantized, example, passes=None):
         self.edge = to_edge(quantized, example, XnnpackPartitioner(), passes)
         self.share = delegated_share(self.edge.exported_program())
+        self.host_ops = count_ops(self.edge.exported_program().graph_module)
         self._program = Runtime.get().load_program(self.edge.to_executorch().buffer)
         self._method = self._program.load_method("forward")
 

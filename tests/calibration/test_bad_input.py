@@ -153,3 +153,10 @@ def test_a_quantizer_that_fails_or_finds_nothing(monkeypatch):
     monkeypatch.setattr(quantizer, "annotate", lambda model: {}["rule"])
     with pytest.raises(qp.QPassesError, match=r"fails on this model.*overrides.*KeyError: 'rule'"):
         qp.quantize(nn.Linear(4, 4), [GOOD], "xnnpack", quantizer=quantizer)
+
+
+def test_a_name_that_would_break_the_generated_code():
+    model = nn.ModuleDict({'say "a"': nn.Linear(4, 4)})
+    model.forward = model['say "a"'].forward
+    with pytest.raises(qp.QPassesError, match=r"cannot write the name 'say.*Rename"):
+        qp.quantize(model, [torch.randn(2, 4)], "generic")

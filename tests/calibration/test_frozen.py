@@ -109,3 +109,9 @@ def test_a_bias_that_is_large_for_the_scales_that_arrived():
 def test_an_encoding_that_the_backend_lacks_is_refused():
     with pytest.raises(qp.QPassesError, match=r"'linear' arrives as .* per group.*'ethos-u55' does not take"):
         qp.quantize(*build(GROUPS), "ethos-u55")
+
+
+@pytest.mark.parametrize("table", ["xnnpack", "vulkan"])
+def test_a_layer_that_quantizes_its_own_input_keeps_its_values(table):
+    model, batches = build(DYNAMIC)
+    assert torch.equal(qp.quantize(model, batches, table)(batches[0]), model(batches[0]))

@@ -223,3 +223,40 @@ def test_whole_numbers_stay_whole(scheme):
 def test_a_maximum_over_one_axis_given_as_a_number():
     model = Fn(lambda m, x: x.max(-1, keepdim=True).values + x)
     assert accuracy(model, qp.quantize(model, noise(4, 64, 8), "tosa"), noise(2, 64, 8)) > 30
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(8), nn.GroupNorm(2, 8)], ids=["layer", "group"])
+def test_the_largest_value_of_a_32_bit_constant_does_not_wrap(norm):
+    norm.bias.data[0] = 5
+    assert accuracy(norm, qp.quantize(norm, noise(4, 16, 8), "qnn-htp", "a16w8"), noise(2, 16, 8)) > 50
+
+
+@pytest.mark.parametrize(
+    ("table", "scheme"),
+    [
+        ("xnnpack", "a8w8-dynamic"),
+        ("vulkan", "w8"),
+        ("tosa", "a8w8"),
+        ("qnn-htp", "a8w8"),
+        ("exynos", "a8w8"),
+    ],
+)
+def test_a_product_with_a_constant_is_a_layer(table, scheme):
+    weight, bias = nn.Parameter(torch.randn(8, 16)), nn.Parameter(torch.randn(16))
+    model = Fn(lambda m, x: torch.addmm(m.bias, x, m.weight), weight=weight, bias=bias)
+    quantized = qp.quantize(model, noise(4, 16, 8), table, scheme)
+    ((_, encoding, _),) = read_encodings(quantized, aten.linear.default)
+    assert encoding.granularity == "channel"
+    assert accuracy(model, quantized, noise(2, 16, 8)) > 30
+
+
+def test_small_constants_are_stored_and_large_ones_computed():
+    def forward(m, x):
+        return m.linear(x) + torch.arange(x.numel()).float().sin().view(x.shape)
+
+    model = Fn(forward, linear=nn.Linear(8, 8))
+    for rows, stored in [(16, True), (10_000, False)]:
+        batches = noise(2, rows, 8)
+        quantized = qp.quantize(model, batches, "xnnpack")
+        assert (aten.sin.default not in {node.target for node in quantized.graph.nodes}) == stored
+        assert accuracy(model, quantized, batches) > 30

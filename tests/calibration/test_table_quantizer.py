@@ -81,3 +81,25 @@ def test_resnet18_from_xnnpacks_table_alone_matches_stock():
     theirs = Xnnpack(stock(model, batches, "xnnpack"), batches[0])
     assert ours.share >= theirs.share
     assert accuracy(model, ours, fresh) > accuracy(model, theirs, fresh) - 0.5
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        'activation = { dtype = "int8" }',
+        'activation = { dtype = "uint16" }',
+        'activation = { dtype = "int8" }\nbias = { dtype = "int16", granularity = ["channel"] }',
+    ],
+    ids=["8 bits alone", "unsigned 16 bits", "a narrow bias"],
+)
+def test_a_group_norm_is_quantized_as_the_table_says(scheme, tmp_path):
+    weight = 'weight = { dtype = "int8", granularity = ["channel"], symmetric = true }'
+    table = tmp_path / "npu.toml"
+    rules = '[defaults]\nnative = ["mine"]\n[ops."aten.group_norm"]\nnative = []'
+    table.write_text(f"schema = 1\n[schemes.mine]\n{scheme}\n{weight}\n{rules}")
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 1))
+    batches = noise(8, 2, 3, 8, 8)
+    model[2].bias.data[0] = 4
+    quantized = qp.quantize(model, batches, table)
+    assert qp.check(torch.export.export(quantized, (batches[0],)), table).ok
+    assert accuracy(model, quantized, batches) > 28

@@ -87,7 +87,7 @@ def _selector(key: Any, calls: list[Node], model: Any) -> tuple[Callable[[Node],
         return _by_type(key, calls, model)
     known = {path for node in calls for path in _paths(node)}
     if isinstance(key, str) and (key in known or not key.startswith(("aten.", "aten::", "torch.ops."))):
-        paths = {key} if key in known else {path for path in known if path and fnmatchcase(path, key)}
+        paths = {key} if key in known else {path for path in known if fnmatchcase(path, key)}
         # Containers such as ModuleList are never called, so only their members are on the stack.
         paths = paths or {path for path in known if fnmatchcase(path, f"{key}.*")}
         if not paths and any(node.name == key for node in calls):

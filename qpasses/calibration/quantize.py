@@ -101,8 +101,9 @@ def _explained(table: Table) -> Iterator[None]:
     except Exception as error:
         cause = error.__cause__ or error  # Pass managers wrap the error that says what went wrong.
         raise QPassesError(
-            f"The quantizer for {table.name!r} fails on this model. Keep the op at fault in float with "
-            f"`overrides`, or rewrite it. {type(cause).__name__}: {cause}"
+            f"The quantizer for {table.name!r} fails on this model. If that is not float32, convert it with "
+            f"`.float()`. Otherwise keep the op at fault in float with `overrides`, or rewrite it. "
+            f"{type(cause).__name__}: {cause}"
         ) from error
 
 

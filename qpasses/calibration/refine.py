@@ -18,7 +18,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from qpasses.calibration.annotations import Site, owner_of, remove_specs, tensor_at
 from qpasses.calibration.graphs import FROZEN, MOVES, Layer, argument, as_layer, is_a, layers, stored
-from qpasses.calibration.masks import SoftmaxRanges
+from qpasses.calibration.masks import MaskedRanges
 from qpasses.calibration.observers import SYMMETRIC, RangeObserver, WeightObserver
 from qpasses.calibration.overrides import Choices
 from qpasses.calibration.placing import place_observers
@@ -55,7 +55,7 @@ class Refined(Quantizer):  # type: ignore[misc]
         self.inner, self.choices, self.keep_observers = inner, choices, keep_observers
         self._fits: list[LayerFit] = []
         self._frozen: list[tuple[FrozenWeight, Layer, Any]] = []
-        self._ranges: list[SoftmaxRanges | Saturation] = []
+        self._ranges: list[MaskedRanges | Saturation] = []
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         frozen = {
@@ -140,7 +140,7 @@ class Refined(Quantizer):  # type: ignore[misc]
                 self._fits.append(_fit(layer, source, weight, bias))
             elif isinstance(weight, FrozenWeight):
                 self._frozen.append((weight, layer, source))
-        self._ranges += [Saturation(model, observers), SoftmaxRanges(model, observers)]
+        self._ranges += [Saturation(model, observers), MaskedRanges(model, observers)]
         place_observers(model, observers)
 
     def _for_weight(self, observer: Any, layer: Layer) -> Any:

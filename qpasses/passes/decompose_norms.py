@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, get_args
 
+from qpasses.errors import QPassesError
 from qpasses.ir import Program
 from qpasses.passes.base import Edit, TablePass
 from qpasses.passes.norms.builder import NormBuilder
@@ -22,6 +23,10 @@ class DecomposeNorms(TablePass):
     kinds: ClassVar[tuple[Kind, ...]] = get_args(Kind)
 
     def plan(self, program: Program) -> Edit | None:
+        if not any("val" in node.meta for node in program.graph.nodes):  # Its norms would go unseen.
+            raise QPassesError(
+                "This graph has no meta['val']. Make it with torch.export, not symbolic_trace."
+            )
         table = self.backend
         norms = norms_to_decompose(program, table, self.kinds)
 

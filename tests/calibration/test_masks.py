@@ -79,3 +79,25 @@ def test_scores_that_are_also_an_output_keep_their_range():
 def test_a_large_temperature_is_no_mask(table):
     model, batches = Fn(lambda m, x: (x * -2e4).softmax(-1)), [x / 2e4 for x in noise(4, 64, 8)]
     assert accuracy(model, qp.quantize(model, batches, table, scheme="a16w8"), batches) > 35
+
+
+POOLED = {
+    "filled": lambda x: x.masked_fill(HIDDEN, -1e9).amax(1),
+    "infinite": lambda x: x.masked_fill(HIDDEN, -torch.inf).max(-1).values.flatten(),
+    "added": lambda x: (x + HIDDEN * -1e4).amax((1, 2)),
+    "chosen": lambda x: torch.where(HIDDEN, LOWEST, x).amax(-1),
+}
+
+
+@pytest.mark.parametrize(("table", "scheme"), [("tosa", "a8w8"), ("qnn-htp", "a16w8"), ("generic", "a8w8")])
+@pytest.mark.parametrize("kind", POOLED)
+def test_a_mask_does_not_ruin_a_maximum(kind, table, scheme):
+    model = Fn(lambda m, x: POOLED[kind](x))
+    assert accuracy(model, qp.quantize(model, noise(4, 16, 8, 8), table, scheme), noise(2, 16, 8, 8)) > 30
+
+
+@pytest.mark.parametrize("table", ["tosa", "generic"])
+@pytest.mark.parametrize("shift", [0, -5e4])
+def test_large_values_under_a_maximum_are_no_mask(table, shift):
+    model = Fn(lambda m, x: (x * 3000 + shift).amax(-1))
+    assert accuracy(model, qp.quantize(model, noise(4, 256, 2), table), noise(2, 256, 2)) > 30

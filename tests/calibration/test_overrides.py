@@ -5,6 +5,7 @@ from torch import nn
 import qpasses as qp
 from tests.calibration.nets import ConvNet, noise
 from tests.calibration.stock import Xnnpack, accuracy, read_encodings
+from tests.cases import Fn
 from tests.oracles import Tosa
 
 aten = torch.ops.aten
@@ -96,3 +97,10 @@ def test_a_name_is_matched_as_typed_before_it_is_a_pattern():
 def test_an_override_that_means_nothing(overrides, message):
     with pytest.raises(qp.QPassesError, match=message):
         run("generic", overrides)
+
+
+def test_a_star_also_selects_the_models_own_ops():
+    model = Fn(lambda m, x: m.linear(x + x).tanh(), linear=nn.Linear(4, 4))
+    quantized = qp.quantize(model, noise(2, 8, 4), "generic", overrides={"*": "float", "linear": "a8w8"})
+    assert read_encodings(quantized, aten.add.Tensor) == [[None]]
+    assert None not in read_encodings(quantized, aten.linear.default)[0]

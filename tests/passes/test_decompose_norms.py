@@ -198,3 +198,8 @@ def test_an_instance_norm_in_training_is_refused():
     with pytest.raises(qp.QPassesError, match=r"'instance_norm'.*model.eval\(\)"):
         qp.DecomposeNorms("generic")(target)
     assert str(target.graph) == graph
+
+
+def test_a_graph_that_was_not_exported_is_refused():
+    with pytest.raises(qp.QPassesError, match="symbolic_trace"):
+        qp.DecomposeGroupNorm("tosa")(torch.fx.symbolic_trace(nn.Sequential(nn.GroupNorm(2, 4))))

@@ -80,6 +80,7 @@ class Runner:
         }
         """The size of each float constant."""
         self._roundings = {dq: Rounding.of(layers.flow, dq) for dq in rounded}
+        self._after_rsqrt = {dq for dq, source in rounded.items() if is_a(source, "aten.rsqrt")}
         plain = {dq for dq, rounding in self._roundings.items() if rounding.is_plain}
         self._steps = [n for n in layers.nodes if not (n.users and plain.issuperset(n.users))]
         self._last_use = {
@@ -182,6 +183,8 @@ class Runner:
     def _round(self, dq: Node) -> Lanes:
         x, rounding = self._read(self.layers.rounded[dq]), self._roundings[dq]
         quantized = rounding.round(x.quantized) if rounding.is_plain else self._apply(dq, QUANTIZED)
+        if dq in self._after_rsqrt:  # A quantized norm leaves it to this Q to keep a constant group finite.
+            x = x._replace(clean=rounding.cap(x.clean), halfway=rounding.cap(x.halfway))
         others = [*rounding.clamp(x.clamped, x.lenient, x.clean), x.clean, x.halfway]
         if quantized.dtype != x.clean.dtype:
             others = [lane.to(quantized.dtype) for lane in others]

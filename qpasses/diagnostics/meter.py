@@ -26,6 +26,9 @@ from qpasses.diagnostics.layers import Layers, Place
 from qpasses.diagnostics.matching import HUGE, energy, find_match
 from qpasses.diagnostics.reference import Snapshots
 
+_FLAT = 1e-3
+"""A slope below this share of a layer's mean slope leads nowhere."""
+
 
 @dataclass
 class Tally:
@@ -76,11 +79,14 @@ class Meter:
             suspect.weighted_signal += signal
             errors.append((suspect, match.residual))
         halfway = clean
+        clipped: tuple[Tensor, ...] = ()
         if all(lane.shape == clean.shape for lane in lanes[:3]):  # Data-dependent shapes can part.
-            halfway = _measure(tally, lanes, clean, signal, errors)
+            halfway, clipped = _measure(tally, lanes, clean, signal, errors)
         halfway = graft(halfway, stem) if errors or stem.requires_grad else halfway
         if errors:
             halfway.register_hook(partial(_blame, errors))
+        if clipped:
+            halfway.register_hook(partial(_forgive_flattened, tally, *clipped))
         self._last = Lanes.of(quantized, clean, halfway, None if match else weighted)
         return self._last
 
@@ -121,23 +127,39 @@ def _places(layers: Layers, exits: Collection[Node]) -> dict[Place, Node]:
 
 def _measure(
     tally: Tally, lanes: Lanes, clean: Tensor, signal: float, errors: list[tuple[Tally, Tensor]]
-) -> Tensor:
-    """Adds the activations' errors to a tally and to `errors`, and gives the point halfway."""
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Adds the activations' errors to a tally and to `errors`.
+
+    Gives the point halfway and, if clipping outweighs rounding, what `_forgive_flattened` needs.
+    """
     exact, (quantized, clamped, lenient) = clean, lanes[:3]
     if signal > HUGE:
         exact, quantized, clamped, lenient = _unmasked(clean, *lanes[:3])
         signal = energy(exact)
     tally.signal += signal
     tally.noise += energy(drift := quantized - exact)
+    clipped: tuple[Tensor, ...] = ()
     if quantized is not lenient:
-        tally.rounding += energy(added := quantized - clamped)
+        tally.rounding += (rounding := energy(added := quantized - clamped))
         if clamped is not lenient:
-            tally.clipping += energy(clipping := clamped - lenient)
+            tally.clipping += (lost := energy(clipping := clamped - lenient))
             added += clipping
+            clipped = (exact, drift.clone(), clipping) if rounding < lost < HUGE else ()
         if errors and errors[0][0] is tally:  # One tensor less to keep until the backward pass.
             added += errors.pop()[1]
         errors.append((tally, added))
-    return torch.add(clean, drift, alpha=0.5, out=drift)
+    return torch.add(clean, drift, alpha=0.5, out=drift), clipped
+
+
+def _forgive_flattened(
+    tally: Tally, exact: Tensor, drift: Tensor, clipping: Tensor, slope: Tensor | None
+) -> None:
+    """Takes out of a tally the clipped values that later ops flatten anyway, as a GELU does far below 0."""
+    if slope is not None:
+        flattened = (clipping != 0) & (slope.abs() < _FLAT * slope.abs().mean())
+        tally.signal += energy(exact.masked_fill(flattened, 0)) - energy(exact)
+        tally.noise += energy(drift.masked_fill(flattened, 0)) - energy(drift)
+        tally.clipping += energy(clipping.masked_fill(flattened, 0)) - energy(clipping)
 
 
 def _unmasked(reference: Tensor, *others: Tensor) -> list[Tensor]:

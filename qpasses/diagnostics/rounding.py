@@ -11,6 +11,7 @@ from qpasses.analysis import Dataflow
 from qpasses.ir import FAMILIES, Encoding, aten_op
 
 _PLAIN = FAMILIES["per_tensor"]
+_FAR = 100
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Rounding:
             lenient = torch.maximum(lenient, clean.clamp(max=low)) if under else lenient
             lenient = torch.minimum(lenient, clean.clamp(min=high)) if over else lenient
         return x.clamp(low, high), lenient
+
+    def cap(self, x: Tensor) -> Tensor:
+        """`x`, with what lies far above the bounds brought down to them."""
+        return x.where(x <= _FAR * self.bounds[1], self.bounds[1]) if self.bounds else x
 
     def _overshoots(self, x: Tensor) -> tuple[bool, bool]:
         low, high = self.bounds

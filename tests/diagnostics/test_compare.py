@@ -147,6 +147,24 @@ class TestFigures:
         with damaged(quantized_layers(quantized)[0], "shuffled"):
             assert qp.compare(model, quantized, noise(2, *SHAPE)).worst(1)[0].name == "0"
 
+    @pytest.mark.parametrize("function", [F.gelu, torch.sigmoid, lambda x: x * torch.sigmoid(1.702 * x)])
+    def test_clipping_that_the_next_op_flattens_does_not_count(self, function):
+        model = Net(lambda m, x: m.b(function(m.a(x))), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+        model.a.bias.data[0] = -200
+        layer = qp.compare(model, qp.quantize(model, noise(16, 64, 8), "generic"), noise(2, 64, 8))["a"]
+        assert min(layer.sqnr, layer.clipping) > 20
+
+    @pytest.mark.parametrize(("groups", "table"), [(8, "ethos-u55"), (4, "ethos-u55"), (8, "generic")])
+    def test_pruned_filters_before_a_norm(self, groups, table):
+        model = nn.Sequential(
+            nn.Conv2d(4, 8, 3), nn.GroupNorm(groups, 8), nn.ReLU(), nn.Conv2d(8, 8, 3)
+        ).eval()
+        model[0].weight.data[:2] = 0
+        quantized, batches = qp.quantize(model, noise(16, *SHAPE), table), noise(2, *SHAPE)
+        report = qp.compare(model, quantized, batches)
+        assert report.sqnr == pytest.approx(accuracy(model, quantized, batches), abs=0.01)
+        assert own_weights_are_fine(report)
+
     def test_outputs_count_alike_whatever_their_size(self):
         def forward(m, x):
             return {"loud": m.loud(x), "quiet": [m.quiet(x), None], "label": x.argmax(1)}

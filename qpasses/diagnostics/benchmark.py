@@ -6,11 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from torch.nn import Module
-
 from qpasses.diagnostics.blocks import Block, Cell, Column, Listing, count
 from qpasses.diagnostics.costs import Gauge, peak_bytes, seconds
-from qpasses.diagnostics.hosting import apply, fresh_copy, require_passes
+from qpasses.diagnostics.hosting import apply, each_program, fresh_copy, require_passes
 from qpasses.diagnostics.report import Report
 from qpasses.errors import QPassesError
 from qpasses.ir import Program, ProgramLike
@@ -134,9 +132,7 @@ def benchmark(
     require_passes(rivals)
     if not isinstance(runs, int) or runs < 1:
         raise QPassesError(f"`runs` is {runs!r}. Give a whole number, 1 or more.")
-    several = isinstance(program, Iterable) and not isinstance(program, Module | str)
-    given: Any = program if several else [program]
-    programs: list[ProgramLike] = sorted(given, key=_count_nodes)
+    programs = sorted(each_program(program), key=_count_nodes)
     if not programs:
         raise QPassesError("There is no program to run the passes on. Give at least one.")
 

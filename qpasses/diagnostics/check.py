@@ -8,6 +8,7 @@ from typing import Any
 
 from qpasses.analysis import Dataflow, Region, module_path, regions, source_line
 from qpasses.diagnostics.blocks import Block, Column, Listing, RegionMap, count, label
+from qpasses.diagnostics.hosting import unwrapped
 from qpasses.diagnostics.report import Report
 from qpasses.diagnostics.rules.islands import float_islands
 from qpasses.diagnostics.rules.masks import ruined_by_masks
@@ -110,7 +111,7 @@ def _row(finding: Finding) -> list[str | int]:
 @collector_paused()
 def check(program: ProgramLike, table: TableLike) -> CheckReport:
     """What in a program the table's backend will not run, or will get wrong. The program is only read."""
-    flow = Dataflow(Program(program), table)
+    flow = Dataflow(Program(unwrapped(program)), table)
     require_qdq_form(flow.program)
     verdicts = place(flow)
     placed = kinds(verdicts)

@@ -4,11 +4,12 @@ import copy
 import inspect
 import reprlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from executorch.exir import EdgeProgramManager
 from executorch.exir.pass_base import ExportedProgramPassBase
 from executorch.exir.program._program import _get_updated_graph_signature
 from torch.export import ExportedProgram
@@ -53,6 +54,18 @@ def apply(passes: Any, program: ProgramLike, gauge: Gauge = lambda call: (call()
             else:
                 program, modified = _adopt(program, result, pass_)
                 yield Applied(name_of(pass_), program, modified, cost, needs_program)
+
+
+def unwrapped(program: Any) -> Any:
+    """The program of an edge manager that has one method. Anything else is returned as it is."""
+    methods = program.methods if isinstance(program, EdgeProgramManager) else ()
+    return program.exported_program(*methods) if len(methods) == 1 else program
+
+
+def each_program(programs: Any) -> list[Any]:
+    """One program or several, as a list."""
+    several = isinstance(programs, Iterable) and not isinstance(programs, Module | str)
+    return [*map(unwrapped, programs if several else [programs])]
 
 
 def result_of(passes: Any, program: ProgramLike) -> ProgramLike:

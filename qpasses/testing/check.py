@@ -18,7 +18,15 @@ from hypothesis.errors import Flaky, NoSuchExample, Unsatisfiable
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from qpasses.diagnostics.hosting import NotAPassError, apply, fresh_copy, name_of, require_passes
+from qpasses.diagnostics.blocks import count
+from qpasses.diagnostics.hosting import (
+    NotAPassError,
+    apply,
+    each_program,
+    fresh_copy,
+    name_of,
+    require_passes,
+)
 from qpasses.errors import QPassesError, suggest
 from qpasses.passes.annotate_quant_attrs import AnnotateQuantAttrs
 from qpasses.passes.base import Pass, TablePass
@@ -41,6 +49,7 @@ _PRUNING_SECONDS = 5
 # After this many examples Hypothesis mostly varies earlier ones. New programs find faults far sooner.
 _BATCH = 10
 
+_Given = Example | ExportedProgram
 Laws = str | Law | Iterable[str | Law]
 
 
@@ -66,14 +75,14 @@ class Summary:
     def __str__(self) -> str:
         crashes = f", and crashed on {self.crashed:,}" if self.crashed else ""
         return (
-            f"{self.passes} holds {', '.join(self.laws)} on {self.examples:,} examples. "
+            f"{self.passes} holds {', '.join(self.laws)} on {count(self.examples, 'example')}. "
             f"It changed {self.changed:,} and refused {self.refused:,}{crashes}."
         )
 
 
 def check_pass(
     pass_: Any,
-    programs: st.SearchStrategy[Example] | Example | ExportedProgram | None = None,
+    programs: st.SearchStrategy[Example] | _Given | Iterable[_Given] | None = None,
     *,
     table: TableLike | None = None,
     given: Any = None,
@@ -98,7 +107,10 @@ def check_pass(
     skipped = _laws(skip)
     chosen = [law for law in dict.fromkeys([runs, *_laws(laws)]) if law not in skipped]
     search = _Search(subject, chosen, examples)
-    search.run(_strategy(programs, subject, table), seed)
+    for strategy in _strategies(programs, subject, table):
+        search.run(strategy, seed)
+    if not search.counts:
+        raise QPassesError("No program could be generated. Loosen `programs`, or list more ops in the table.")
     if programs is None:  # Pruning would take no notice of a strategy's own filters.
         search.prune(keep_quantized=table is not None)
     if search.failure:
@@ -151,10 +163,6 @@ class _Search:
                 break
         if self.misuse:
             raise self.misuse
-        if not self.counts:
-            raise QPassesError(
-                "No program could be generated. Loosen `programs`, or list more ops in the table."
-            )
 
     def prune(self, keep_quantized: bool) -> None:
         self.deadline = time.monotonic() + _PRUNING_SECONDS
@@ -251,18 +259,20 @@ def _prerequisites(first: Any, table: TableLike | None) -> list[Pass]:
     return [kind(getattr(first, "backend", table or "generic")) for kind in earlier]
 
 
-def _strategy(programs: Any, subject: Subject, table: TableLike | None) -> st.SearchStrategy[Example]:
+def _strategies(programs: Any, subject: Subject, table: TableLike | None) -> list[st.SearchStrategy[Example]]:
     if programs is None:
         forms = [form for form in FORMS if form != "module" or not _needs_program(subject)]
         # Annotating refuses a program with any encoding that the backend lacks.
         leaves = _leaves([subject.given, subject.passes])
         own = next((leaf.backend for leaf in leaves if isinstance(leaf, AnnotateQuantAttrs)), None)
-        return strategies.programs(table or own, forms=forms, strays=table is None)
+        return [strategies.programs(table or own, forms=forms, strays=table is None)]
     if table is not None:
         raise QPassesError(
             "`table` shapes the generated programs, so it cannot go with `programs`. Leave one out."
         )
-    return programs.map(_example) if isinstance(programs, st.SearchStrategy) else st.just(_example(programs))
+    if isinstance(programs, st.SearchStrategy):
+        return [programs.map(_example)]
+    return [st.just(_example(program)) for program in each_program(programs)]
 
 
 def _example(program: Any) -> Example:

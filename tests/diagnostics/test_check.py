@@ -277,9 +277,7 @@ def test_a_mask_of_minus_infinity_leaves_no_valid_scale():
 def test_a_graph_module_and_an_edge_program_agree_with_the_exported_one():
     program = quantized(nn.Sequential(Block(), nn.Conv2d(4, 4, 1)), (IMAGE,), "xnnpack")
     code = program.graph_module.code
-    reports = [
-        qp.check(p, "xnnpack") for p in (program, program.module(), to_edge(program).exported_program())
-    ]
+    reports = [qp.check(form, "xnnpack") for form in (program, program.module(), to_edge(program))]
     assert [(r.delegated, rules(r), r.findings[0].module) for r in reports] == [
         (2, ["unsupported-op", "float-island"], "0.norm")
     ] * 3

@@ -193,6 +193,12 @@ def test_every_kind_of_pass(pass_):
     assert check_pass(pass_, examples=5).examples == 5
 
 
+def test_every_program_of_a_list_is_tried():
+    programs = [relu_of_weighted(), relu_of_weighted().program, relu_of_weighted(dynamic=0)]
+    assert check_pass(fixes_a_size, programs[:2], laws="values").changed == 2
+    assert broken(fixes_a_size, programs, laws="values").example is programs[2]
+
+
 def test_a_vacuous_success_shows(capsys):
     with pytest.warns(UserWarning, match="ExportPass changed no example"):
         assert check_pass(ExportPass(), examples=20).changed == 0
@@ -319,6 +325,7 @@ def test_our_folding_is_judged_by_its_meta_too(table, key):
         (qp.FoldQDQ, {}, "needs the argument 'table'"),
         (cries_wolf, {"laws": "value"}, "Did you mean 'values'"),
         (cries_wolf, {"refusals": "ValueError"}, "takes exception classes"),
+        (cries_wolf, {"programs": []}, "No program"),
         (cries_wolf, {"examples": 0}, "`examples` is 0"),
         (cries_wolf, {"tolerance": -1}, "`tolerance` is -1"),
         (cries_wolf, {"programs": torch.nn.ReLU()}, "Cannot try a pass on a ReLU"),

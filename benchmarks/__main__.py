@@ -35,6 +35,8 @@ def update(name):
     # In a process of its own, so that one benchmark's threads, caches and memory do not weigh on the next.
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         figures = pool.submit(measure, name).result()
+    if not figures:  # This machine cannot run it, so the last figures stand.
+        return
     table = tabulate([figure.cells() for figure in figures], COLUMNS, "github", disable_numparse=True)
     print(f"\n{name}\n{table}")
     section = f"{plot(name, figures)}{table}\n"

@@ -32,7 +32,7 @@ class Figure:
             return ""
         if self.unit in ("dB", "%"):
             return f"{self.ours - self.theirs:+.1f} {self.unit}"
-        return f"{self.theirs / self.ours:.2f}x" if self.ours else ""
+        return f"{self.theirs / self.ours:.2f}x" if self.ours and self.theirs else ""
 
     def cells(self) -> list[str]:
         def show(value: float | None) -> str:

@@ -1,9 +1,9 @@
-"""The shaders on the best Vulkan device, beside two plain shaders from the same run. Needs glslc."""
+"""The shaders on Mesa's lavapipe, beside plain shaders from the same run. Needs glslc."""
 
-import statistics
 import struct
 import subprocess
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
@@ -16,11 +16,6 @@ from qpasses.kernels.layouts import LAYOUTS
 
 SCALE, ZERO_POINT = 0.03, 3
 SHAPE = (8, 256, 56, 56)
-LARGE = {
-    "float32": ((16, 256, 128, 128), torch.float32),
-    "float16": ((16, 256, 128, 128), torch.float16),
-    "float32 of odd sizes": ((13, 250, 141, 147), torch.float32),
-}
 
 PLAIN = f"""#version 450
 #extension GL_EXT_shader_16bit_storage : require
@@ -83,7 +78,7 @@ def dispatch_only(device: Device, x: torch.Tensor) -> Iterator[Figure]:
     for name in ("quantize", "dequantize"):
         runners = {"plain": plain_shader(device, name, x)}
         for storage in ("width-buffer", "channels-texture"):
-            source = kernels.upload(x, storage)
+            source = kernels.upload(x, storage, device.name)
             runners |= {
                 f"{storage}, {layout}": our_shader(device, name, source, layout)
                 for layout in vulkan.ACTIVATION_LAYOUTS
@@ -94,47 +89,27 @@ def dispatch_only(device: Device, x: torch.Tensor) -> Iterator[Figure]:
             yield Figure(f"{name} {list(SHAPE)}, {case}", "ms", time, "one element per invocation", plain)
 
 
-def end_to_end(x: torch.Tensor) -> Iterator[Figure]:
+def end_to_end(device: Device, x: torch.Tensor) -> Iterator[Figure]:
     packed = kernels.quantize(x, SCALE, ZERO_POINT)
     calls = {
-        "quantize": lambda device: kernels.quantize(x, SCALE, ZERO_POINT, device=device).data,
-        "dequantize": lambda device: kernels.dequantize(packed, SCALE, ZERO_POINT, device=device),
+        "quantize": lambda where: kernels.quantize(x, SCALE, ZERO_POINT, device=where).data,
+        "dequantize": lambda where: kernels.dequantize(packed, SCALE, ZERO_POINT, device=where),
     }
     for name, call in calls.items():
-        times = race(
-            {device: lambda call=call, device=device: call(device) for device in ("vulkan", "cpu")}, rounds=10
-        )
-        yield Figure(
-            f"{name} {list(SHAPE)}, 4W4C, host to host", "ms", times["vulkan"], "our CPU kernel", times["cpu"]
-        )
+        ours, cpu = race({where: partial(call, where) for where in (device.name, "cpu")}, rounds=10).values()
+        yield Figure(f"{name} {list(SHAPE)}, 4W4C, host to host", "ms", ours, "our CPU kernel", cpu)
 
 
-def bandwidth(device: Device, case: str, x: torch.Tensor) -> Iterator[Figure]:
-    """The bytes that a shader moves in a second as a share of a copy's, over the six layouts."""
-    copy, bytes_over_copys = plain_shader(device, "copy", x), (x.itemsize + 1) / (2 * x.itemsize)
-    for storage in vulkan.STORAGES if device.limits.sectors else ["width-buffer"]:
-        source, shares = kernels.upload(x, storage), {"quantize": {}, "dequantize": {}}
-        for layout in vulkan.ACTIVATION_LAYOUTS:
-            on_cpu = kernels.quantize(x, SCALE, ZERO_POINT, layout)
-            assert torch.equal(kernels.quantize(source, SCALE, ZERO_POINT, layout).data, on_cpu.data)
-            back = kernels.dequantize(on_cpu, SCALE, ZERO_POINT, device.name, dtype=x.dtype, storage=storage)
-            assert torch.equal(back.cpu(), kernels.dequantize(on_cpu, SCALE, ZERO_POINT, dtype=x.dtype))
-            runners = {name: our_shader(device, name, back, layout) for name in shares}
-            times = race(runners | {"copy": copy}, rounds=5 if device.limits.sectors else 2)
-            for name in shares:
-                shares[name][layout] = 100 * bytes_over_copys * times["copy"] / times[name]
-        for name, share in shares.items():
-            worst = min(share, key=share.get)
-            label = f"{name} 64M {case}, {storage}: median bandwidth (worst: {worst}, {share[worst]:.0f}%)"
-            yield Figure(label, "%", statistics.median(share.values()))
+def beside_plain_shaders(device: Device) -> list[Figure]:
+    x = torch.randn(SHAPE)
+    return [*dispatch_only(device, x), *end_to_end(device, x)]
 
 
 def run() -> list[Figure]:
-    device, x = find_device("vulkan"), torch.randn(SHAPE)
-    figures = [*dispatch_only(device, x), *end_to_end(x)]
-    for case, (shape, dtype) in LARGE.items():
-        figures += bandwidth(device, case, torch.randn(shape, dtype=dtype))
-    return figures
+    lavapipe = [name for name, description in kernels.devices().items() if "llvmpipe" in description]
+    if not lavapipe:
+        raise SystemExit("This runs on Mesa's lavapipe. On Debian, install mesa-vulkan-drivers.")
+    return beside_plain_shaders(find_device(lavapipe[0]))
 
 
 if __name__ == "__main__":

@@ -30,12 +30,10 @@ import qpasses as qp
 from benchmarks.harness import Figure, main
 from qpasses.ir import Program, qdq_row
 from tests.calibration.nets import First, photos, resnet18
-from tests.calibration.stock import Xnnpack, delegated_share, outputs, stock, to_edge
+from tests.calibration.stock import Xnnpack, count_ops, delegated_share, outputs, stock, to_edge
 from tests.oracles import Tosa, as_inputs, sqnr, vela
 
 SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")
-LAYERS = 2
-"""How much of each transformer is used, since lowering takes up to twenty seconds a layer."""
 WORDS = " ".join(topics.values()).split()
 
 
@@ -62,13 +60,16 @@ def beside_stock(
 
     def measure(quantize):
         private, start = copy.deepcopy(model), time.perf_counter()
-        lowered = lower(quantize(private, batches, table, scheme=scheme), batches[0])
-        facts = {("export", "s"): time.perf_counter() - start, **lowered.facts}
+        quantized = quantize(private, batches, table, scheme=scheme)
+        middle = time.perf_counter()
+        lowered = lower(quantized, batches[0])
+        facts = {("quantizing", "s"): middle - start, ("whole export", "s"): time.perf_counter() - start}
         actual = outputs(lowered.run, fresh)
         return {
             ("SQNR", "dB"): sqnr(expected, actual),
             ("agreement", "%"): agreement(expected, actual),
             **facts,
+            **lowered.facts,
         }
 
     ours, peer = measure(partial(qp.quantize, **options)), "stock"
@@ -84,7 +85,7 @@ def beside_stock(
 
 def in_xnnpack(quantized, example):
     runtime = Xnnpack(quantized, example)
-    return Lowered(runtime, {("delegated", "%"): runtime.share})
+    return Lowered(runtime, {("delegated", "%"): runtime.share, ("left to the CPU", "ops"): runtime.host_ops})
 
 
 def in_xnnpack_with_integer_io(quantized, example):
@@ -101,7 +102,8 @@ def in_xnnpack_with_integer_io(quantized, example):
 
 def in_tosa(quantized, example):
     reference = Tosa(quantized, example)
-    return Lowered(reference, {("delegated", "%"): delegated_share(reference.program)})
+    share, left = delegated_share(reference.program), count_ops(reference.program.graph_module)
+    return Lowered(reference, {("delegated", "%"): share, ("left to the CPU", "ops"): left})
 
 
 def in_vela(target):
@@ -207,7 +209,7 @@ def speech():
 def sentences():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model, tokenizer = (
-        First(transformers.AutoModel.from_pretrained(name, num_hidden_layers=LAYERS)),
+        First(transformers.AutoModel.from_pretrained(name)),
         transformers.AutoTokenizer.from_pretrained(name),
     )
     texts = [" ".join(WORDS[200 * i :][: 6 + i % 8]) for i in range(19)]
@@ -228,7 +230,7 @@ def sentences():
         figure
         for scheme in ("a8w8", "a16w8")
         for figure in beside_stock(
-            f"MiniLM, {LAYERS} layers, {scheme}, TOSA reference model",
+            f"MiniLM, {scheme}, TOSA reference model",
             model,
             batches[:16],
             batches[16:],
@@ -250,9 +252,7 @@ def language():
     batches = [piece.clone() for piece in tokens.split(32, 1)[:96:8]]
 
     def load(config):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, num_hidden_layers=LAYERS
-        )
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         quantize_(model.model, config)
         return First(model, use_cache=False)
 
@@ -271,7 +271,7 @@ def language():
 
     model = load(IntxWeightOnlyConfig(torch.int4, PerGroup(32)))
     integers = [p.qdata for p in model.parameters() if hasattr(p, "qdata")]
-    case = f"SmolLM2, {LAYERS} layers, int4 groups"
+    case = "SmolLM2, int4 groups"
     figures = beside_stock(
         f"{case}, QNN's builders and the Q/DQ graph",
         model,

@@ -83,7 +83,12 @@ def _arm(schemes: Schemes, scheme_of: SchemeOf) -> Quantizer:
             self.name = name
 
         def find_nodes(self, model: GraphModule) -> Any:
-            return (n for n in model.graph.nodes if n.op == "call_function" and scheme_of(n) == self.name)
+            return (node for node in model.graph.nodes if self.takes(node))
+
+        def takes(self, node: Node) -> bool:
+            """The model's inputs and outputs follow the ops next to them."""
+            ends = {"placeholder": list(node.users), "output": node.all_input_nodes}
+            return {scheme_of(n) for n in ends.get(node.op, [node]) if n.op == "call_function"} == {self.name}
 
     class Arm(arm.TOSAQuantizer):  # type: ignore[misc]
         def transform_for_annotation(self, model: GraphModule) -> GraphModule:

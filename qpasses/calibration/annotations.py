@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import networkx as nx
+import torch
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import (
     DerivedQuantizationSpec,
+    QuantizationAnnotation,
     QuantizationSpec,
     SharedQuantizationSpec,
 )
@@ -36,6 +38,10 @@ def read_specs(module: GraphModule) -> dict[Site, Any]:
     return {site: spec for site, spec in specs.items() if spec is not None}
 
 
+def output_spec(node: Node) -> Any:
+    return getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None)
+
+
 def write_spec(site: Site, spec: Any) -> None:
     annotation = owner_of(site).meta[Q_ANNOTATION_KEY]
     if isinstance(site, Node):
@@ -44,6 +50,20 @@ def write_spec(site: Site, spec: Any) -> None:
         del annotation.input_qspec_map[site[0]]
     else:
         annotation.input_qspec_map[site[0]] = spec
+
+
+def pass_encodings_on(module: GraphModule, shares: Callable[[Node], bool]) -> None:
+    """Gives each op that `shares` and that the quantizer passed over the encoding of its one operand.
+
+    Between a DQ and a Q of its neighbours, a backend would run it on integers in two encodings.
+    """
+    for node in module.graph.nodes:
+        if Q_ANNOTATION_KEY in node.meta or len(node.all_input_nodes) != 1 or not shares(node):
+            continue
+        (source,) = node.all_input_nodes
+        if output_spec(source) and isinstance(node.meta.get("val"), torch.Tensor):
+            shared = SharedQuantizationSpec(source)
+            node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation({source: shared}, shared, _annotated=True)
 
 
 def remove_specs(module: GraphModule, unwanted: Callable[[Site], bool]) -> None:

@@ -35,15 +35,18 @@ def hide_quantized_weights(module: GraphModule, table: Table) -> list[Encoding]:
         conversion = program.conversion(layer.weight)
         if conversion is None or conversion.quantizes or not program.is_constant(layer.weight):
             continue
-        if not table.accepts(conversion.encoding, constant=True):
+        shape = list(program.val(layer.weight).shape)
+        if not table.accepts(conversion.encoding, constant=True) or table.misreads(
+            conversion.encoding.bits, shape[-1]
+        ):
             raise QPassesError(
-                f"The weight of {layer.node.name!r} arrives as {conversion.encoding}, which table "
-                f"{table.name!r} does not take. Give the float model, or one quantized for this backend."
+                f"The weight of {layer.node.name!r} arrives as {conversion.encoding} in shape {shape}, which "
+                f"table {table.name!r} does not take. Give the float model, or one quantized for it."
             )
         stand_in = add_constant(layer.node, "weight", program.constant(layer.weight))
         if conversion.family.name not in table.families:
             ops = (FAMILIES[name].dequantize for name in table.families)
-            spellings = (Conversion.spell(op, conversion.encoding, stored(stand_in).shape) for op in ops)
+            spellings = (Conversion.spell(op, conversion.encoding, shape) for op in ops)
             conversion = next(filter(None, spellings), conversion)
         stand_in.meta[FROZEN] = Frozen(program.constant(program.input_of(layer.weight)), conversion)
         layer.node.replace_input_with(layer.weight, stand_in)

@@ -63,7 +63,7 @@ def choose_schemes(
         chosen.update({fused: name for node in selected for fused in _with_fused(node)})
     for node, name in chosen.items():
         _refuse_missing_scheme(node, name, table)
-        node.meta[_KEY] = name
+        node.meta[_KEY] = chosen[node] = _readable_scheme(node, name, table)
     votes = Counter((_paths(node), name) for node, name in chosen.items())
     by_module = dict(vote for vote, _ in reversed(votes.most_common()))
     names = tuple(name for name in dict.fromkeys([default, *chosen.values()]) if name != FLOAT)
@@ -121,6 +121,16 @@ def _by_type(kind: type, calls: list[Node], model: Any) -> tuple[Callable[[Node]
 
 def _paths(node: Node) -> tuple[str, ...]:
     return tuple(path for path, _ in node.meta.get("nn_module_stack", {}).values())
+
+
+def _readable_scheme(node: Node, name: str, table: Table) -> str:
+    """A scheme like this one, whose weights the backend does not misread."""
+    layer = as_layer(node)
+    if layer is None or name == FLOAT or not table.even_int4_rows:
+        return name
+    length, wanted = layer.weight.meta["val"].shape[-1], table.scheme(name)
+    alike = {name: wanted} | {n: s for n, s in table.schemes.items() if s.activation == wanted.activation}
+    return next((n for n, s in alike.items() if not table.misreads(s.weight.bits, length)), FLOAT)
 
 
 def _refuse_missing_scheme(node: Node, name: str, table: Table) -> None:

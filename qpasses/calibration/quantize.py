@@ -69,13 +69,13 @@ def quantize(
         frozen.settle_dynamic_inputs(module, table)
         fold_constants(module)
         if quantizer is None:
-            products_to_linears(module, lambda node: table.runs("aten.linear", choices(node)))
-        simplify_layers(module)
+            products_to_linears(module, choices)
+        simplify_layers(module, choices)
         if quantizer is None:
             frozen.round_in_groups(module, choices)
         mark_normalized(module)
         refined = Refined(_quantizer(choices, quantizer), choices, keep_observers=quantizer is not None)
-        with _explained(table):
+        with _explained(table, dynamic=bool(program.range_constraints)):
             prepared = prepare_pt2e(module, NormQuantizer(refined, table, first))
         with capture.keeping_state(prepared):
             _calibrate(
@@ -85,7 +85,7 @@ def quantize(
         with _explained(table):
             quantized: GraphModule = convert_pt2e(prepared)
         frozen.restore_weights(quantized)
-    if not any(qdq_row(node.target) for node in quantized.graph.nodes):
+    if not overrides and not any(qdq_row(node.target) for node in quantized.graph.nodes):
         warnings.warn(
             f"Nothing was quantized: the model has no op for scheme {choices.default!r}.", stacklevel=2
         )
@@ -93,17 +93,17 @@ def quantize(
 
 
 @contextmanager
-def _explained(table: Table) -> Iterator[None]:
+def _explained(table: Table, dynamic: bool = False) -> Iterator[None]:
     try:
         yield
     except QPassesError:
         raise
     except Exception as error:
         cause = error.__cause__ or error  # Pass managers wrap the error that says what went wrong.
+        suspects = "on any but float32 models" + " of static shapes" * (dynamic and not table.dynamic_shapes)
         raise QPassesError(
-            f"The quantizer for {table.name!r} fails on this model. If that is not float32, convert it with "
-            f"`.float()`. Otherwise keep the op at fault in float with `overrides`, or rewrite it. "
-            f"{type(cause).__name__}: {cause}"
+            f"The quantizer for {table.name!r} fails on this model, as it may {suspects}. Keep the op at "
+            f"fault in float with `overrides`, or rewrite it. {type(cause).__name__}: {cause}"
         ) from error
 
 

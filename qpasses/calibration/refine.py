@@ -16,7 +16,7 @@ from torchao.quantization.pt2e import (
 )
 from torchao.quantization.pt2e.quantizer import Quantizer
 
-from qpasses.calibration.annotations import Site, owner_of, remove_specs, tensor_at
+from qpasses.calibration.annotations import Site, owner_of, pass_encodings_on, remove_specs, tensor_at
 from qpasses.calibration.graphs import FROZEN, MOVES, Layer, argument, as_layer, is_a, layers, stored
 from qpasses.calibration.masks import MaskedRanges
 from qpasses.calibration.observers import SYMMETRIC, RangeObserver, WeightObserver
@@ -80,8 +80,13 @@ class Refined(Quantizer):  # type: ignore[misc]
 
     def annotate(self, model: GraphModule) -> GraphModule:
         self.inner.annotate(model)
+        if self.choices.table.explicit_qdq:
+            pass_encodings_on(model, self._shares_encoding)
         remove_specs(model, self._unwanted)
         return model
+
+    def _shares_encoding(self, node: Node) -> bool:
+        return node.op == "call_function" and self.choices.table.rule(node.target).shares_encoding
 
     def _unwanted(self, site: Site) -> bool:
         owner, tensor = owner_of(site), tensor_at(site)

@@ -1,12 +1,13 @@
 """Exact rewrites that bring convolutions and linears into the one form that the later steps expect."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from qpasses.calibration.graphs import (
     FROZEN,
+    Layer,
     add_constant,
     argument,
     as_layer,
@@ -18,6 +19,7 @@ from qpasses.calibration.graphs import (
     store,
     stored,
 )
+from qpasses.calibration.overrides import Choices
 from qpasses.errors import QPassesError
 from qpasses.ir import Builder, Program, operands, qdq_row
 
@@ -50,7 +52,7 @@ def fold_constants(module: GraphModule) -> None:
             program.erase(node)
 
 
-def products_to_linears(module: GraphModule, wanted: Callable[[Node], bool]) -> None:
+def products_to_linears(module: GraphModule, choices: Choices) -> None:
     """`x @ constant` is a layer too, and deserves a scale per channel."""
     program = Program(module)
     for node in list(module.graph.nodes):
@@ -58,7 +60,7 @@ def products_to_linears(module: GraphModule, wanted: Callable[[Node], bool]) -> 
             continue
         *bias, source, weight = operands(node)
         shape = program.val(weight).shape
-        if not (is_float(node) and wanted(node) and len(shape) == 2):
+        if not (is_float(node) and choices.table.runs("aten.linear", choices(node)) and len(shape) == 2):
             continue
         stored_floats = all(program.is_constant(n) and not qdq_row(n.target) for n in (weight, *bias))
         if stored_floats and all(program.val(b).shape == shape[1:] for b in bias):
@@ -84,15 +86,17 @@ def store_parameters(module: GraphModule) -> None:
                 program.erase(operand)
 
 
-def simplify_layers(module: GraphModule) -> None:
-    """Folds batch norms into layers, and refuses weights that are not finite."""
+def simplify_layers(module: GraphModule, choices: Choices) -> None:
+    """Also refuses weights that are not finite."""
     store_parameters(module)
     program = Program(module)
     for node in list(module.graph.nodes):
-        if is_a(node, "aten.batch_norm") and as_layer(node.args[0]):
-            _fold_batch_norm(node, program)
+        if is_a(node, "aten.batch_norm"):
+            _rewrite_batch_norm(node, program, choices)
         elif is_a(node, "aten.max_pool2d") and len(node.args) == 2 and "stride" not in node.kwargs:
             node.args = (*node.args, node.args[1])  # Partitioners crash on the default stride.
+        elif is_a(node, "aten.scaled_dot_product_attention") and program.val(node).dim() == 3:
+            _add_head_axis(node, program)
     module.graph.eliminate_dead_code()
     module.recompile()
     for layer in layers(module):
@@ -101,34 +105,73 @@ def simplify_layers(module: GraphModule) -> None:
             raise QPassesError(f"The weights of {layer.node.name!r} hold NaN or infinity. Repair the model.")
 
 
-def _fold_batch_norm(norm: Node, program: Program) -> None:
-    """torchao would fold it too, but even where the layer's output has other users."""
-    layer = as_layer(norm.args[0])
+def _rewrite_batch_norm(norm: Node, program: Program, choices: Choices) -> None:
+    """torchao would fold it into a layer too, but even where the layer's output has other users."""
     operands = [argument(norm, name) for name in ("running_mean", "running_var", "weight", "bias")]
-    if layer is None or operands[0] is None or not all(map(program.is_constant, filter(None, operands))):
+    if operands[0] is None or not all(map(program.is_constant, filter(None, operands))):
         return
     mean, variance, gamma, beta = (operand and program.constant(operand) for operand in operands)
     gain = torch.rsqrt(variance + argument(norm, "eps")) * (1 if gamma is None else gamma)
     offset = (0 if beta is None else beta) - mean * gain
-    value = layer.node.meta["val"]
-    if (
-        len(layer.node.users) == 1
-        and all(n.op == "get_attr" and FROZEN not in n.meta for n in (layer.weight, layer.bias) if n)
-        and value.dim() == stored(layer.weight).dim()
-    ):
-        weight = stored(layer.weight)
-        # As [groups, a, b, taps], where a or b counts the output channels of a group.
-        grouped = weight.reshape(layer.groups, weight.shape[0] // layer.groups, weight.shape[1], -1)
-        gains = gain.reshape(layer.groups, -1, 1, 1).transpose(1, 1 + layer.axis)
-        store(layer.weight, (grouped * gains).reshape(weight.shape).to(weight.dtype))
-        bias = offset if layer.bias is None else offset + stored(layer.bias) * gain
-        set_bias(layer, bias.to(weight.dtype))
-        result = layer.node
+    layer, scheme = as_layer(program.input_of(norm)), choices(norm)
+    if layer and _can_rescale(layer):
+        result = _rescale(layer, gain, offset)
+    elif layer or (choices.table.runs("aten.add", scheme) and not choices.table.runs(norm.target, scheme)):
+        result = _scale_channels(norm, program, gain, offset)
     else:
-        result = layer.node
-        for op, role, operand in ((aten.mul.Tensor, "gain", gain), (aten.add.Tensor, "offset", offset)):
-            constant = add_constant(norm, role, operand.reshape(-1, *[1] * (value.dim() - 2)).to(value.dtype))
-            result = Builder(program, norm).call(op, result, constant)
-            result.meta = norm.meta | {"val": value}
+        return
     for output in [norm] if isinstance(norm.meta["val"], torch.Tensor) else list(norm.users):
         output.replace_all_uses_with(result)
+
+
+def _can_rescale(layer: Layer) -> bool:
+    return (
+        len(layer.node.users) == 1
+        and all(n.op == "get_attr" and FROZEN not in n.meta for n in (layer.weight, layer.bias) if n)
+        and layer.node.meta["val"].dim() == stored(layer.weight).dim()
+    )
+
+
+def _rescale(layer: Layer, gain: torch.Tensor, offset: torch.Tensor) -> Node:
+    weight = stored(layer.weight)
+    # As [groups, a, b, taps], where a or b counts the output channels of a group.
+    grouped = weight.reshape(layer.groups, weight.shape[0] // layer.groups, weight.shape[1], -1)
+    gains = gain.reshape(layer.groups, -1, 1, 1).transpose(1, 1 + layer.axis)
+    store(layer.weight, (grouped * gains).reshape(weight.shape).to(weight.dtype))
+    bias = offset if layer.bias is None else offset + stored(layer.bias) * gain
+    set_bias(layer, bias.to(weight.dtype))
+    return layer.node
+
+
+def _scale_channels(norm: Node, program: Program, gain: torch.Tensor, offset: torch.Tensor) -> Node:
+    """A depthwise convolution where there is one: it rounds once, and has a scale for each gain."""
+    result = program.input_of(norm)
+    value = program.val(result)
+    ones = [1] * (value.dim() - 2)
+
+    def call(op: Any, *args: Any) -> Node:
+        node = Builder(program, norm).call(op, result, *args)
+        node.meta = norm.meta | {"val": node.meta["val"]}
+        return node
+
+    def constant(role: str, tensor: torch.Tensor, *shape: int) -> Node:
+        return add_constant(norm, role, tensor.reshape(-1, *shape).to(value.dtype))
+
+    if conv := {3: aten.conv1d.default, 4: aten.conv2d.default}.get(value.dim()):
+        parameters = constant("gain", gain, 1, *ones), constant("offset", offset)
+        return call(conv, *parameters, ones, [0] * len(ones), ones, len(gain))
+    result = call(aten.mul.Tensor, constant("gain", gain, *ones))
+    return call(aten.add.Tensor, constant("offset", offset, *ones))
+
+
+def _add_head_axis(attention: Node, program: Program) -> None:
+    """Vendors' decompositions take the second axis for heads, and refuse keys of another length."""
+    for operand in attention.all_input_nodes:
+        if program.val(operand).dim() == 3:
+            attention.replace_input_with(
+                operand, Builder(program, attention).call(aten.unsqueeze.default, operand, 1)
+            )
+    attention.meta["val"] = program.faker.call(aten.unsqueeze.default, (attention.meta["val"], 1), {})
+    result = Builder(program, attention.next).call(aten.squeeze.dim, attention, 1)
+    result.meta = attention.meta | {"val": result.meta["val"]}
+    attention.replace_all_uses_with(result, lambda user: user is not result)

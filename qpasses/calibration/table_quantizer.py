@@ -23,6 +23,7 @@ from torchao.quantization.pt2e.quantizer import (
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from qpasses.backends.quantizers import lift_scalars
+from qpasses.calibration.annotations import output_spec
 from qpasses.calibration.graphs import MOVES, Layer, argument, as_layer, is_a, is_float, writes
 from qpasses.errors import QPassesError
 from qpasses.tables import FLOAT, Scheme, Spec, Table
@@ -76,7 +77,7 @@ class TableQuantizer(Quantizer):  # type: ignore[misc]
         if not (self.table.rule(node.target).shares_encoding or (len(sources) == 1 and is_a(node, *MOVES))):
             self._finish(node, dict.fromkeys(sources, spec), scheme)
         # Rounding floats only to move them gains nothing.
-        elif any(map(_output_spec, sources)) or not self.table.runs(node.target, FLOAT):
+        elif any(map(output_spec, sources)) or not self.table.runs(node.target, FLOAT):
             shared = SharedQuantizationSpec((sources[0], node))
             _annotate(node, dict.fromkeys(sources, shared) | {sources[0]: spec}, shared)
 
@@ -107,10 +108,6 @@ class TableQuantizer(Quantizer):  # type: ignore[misc]
 
 def _has_keyword_operand(node: Node) -> bool:
     return any(isinstance(value, Node) for value in node.kwargs.values())
-
-
-def _output_spec(node: Node) -> Any:
-    return getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None)
 
 
 def _annotate(node: Node, inputs: dict[Node, Any], output: Any) -> None:

@@ -13,6 +13,7 @@ from qpasses.diagnostics.report import Report
 from qpasses.diagnostics.rules.islands import float_islands
 from qpasses.diagnostics.rules.masks import ruined_by_masks
 from qpasses.diagnostics.rules.numerics import (
+    odd_rows,
     overflowing_biases,
     rounded_block_scales,
     unshared_encodings,
@@ -119,6 +120,7 @@ def check(program: ProgramLike, table: TableLike) -> CheckReport:
     problems = chain(
         ((node, verdict) for node, verdict in verdicts.items() if isinstance(verdict, Problem)),
         overflowing_biases(flow),
+        odd_rows(flow),
         wrapped_constants(flow),
         ruined_by_masks(flow),
         unshared_encodings(flow, placed),

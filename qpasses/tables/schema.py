@@ -186,6 +186,8 @@ class Backend(Section):
     any_encoding: bool = False
     float_bias: bool = False
     """The backend quantizes biases itself, and takes no layer whose bias comes from a DQ."""
+    even_int4_rows: bool = False
+    """The backend packs 4-bit weights in pairs, and computes wrong values if a row has one left over."""
     block_scale_bits: Annotated[int, Field(ge=1, le=32)] | None = None
     """The backend rounds block scales to integers this wide, times one scale per channel."""
     quantizer_mark: str = ""
@@ -226,6 +228,10 @@ class Table(Backend):
     def accepts(self, encoding: "Encoding", constant: bool) -> bool:
         """Whether the backend takes an encoding on a constant, or on an activation, under any scheme."""
         return self.any_encoding or any(spec.matches(encoding) for spec in self.specs(constant))
+
+    def misreads(self, bits: int, row_length: int) -> bool:
+        """Whether the backend takes such a weight, and then computes wrong values with it."""
+        return self.even_int4_rows and bits == 4 and row_length % 2 == 1
 
     def rule(self, op: Any) -> Rule:
         """The rule for an ATen or edge overload, a packet, or a name such as "aten.add.Tensor"."""

@@ -115,3 +115,13 @@ def test_an_encoding_that_the_backend_lacks_is_refused():
 def test_a_layer_that_quantizes_its_own_input_keeps_its_values(table):
     model, batches = build(DYNAMIC)
     assert torch.equal(qp.quantize(model, batches, table)(batches[0]), model(batches[0]))
+
+
+def test_4_bit_rows_of_odd_length_do_not_reach_xnnpack():
+    model, batches = nn.Sequential(nn.Linear(33, 64), nn.Linear(64, 8)), noise(2, 4, 33)
+    quantized = qp.quantize(model, batches, "xnnpack", "a8w4-dynamic")
+    assert [weight.bits for _, weight, _ in read_encodings(quantized, aten.linear.default)] == [8, 4]
+    assert accuracy(quantized, Xnnpack(quantized, batches[0]), batches) > 30
+    quantize_(model, IntxWeightOnlyConfig(torch.int4, PerAxis(0)))
+    with pytest.raises(qp.QPassesError, match=r"in shape \[64, 33\].*does not take"):
+        qp.quantize(model, batches, "xnnpack")

@@ -104,3 +104,11 @@ def test_a_star_also_selects_the_models_own_ops():
     quantized = qp.quantize(model, noise(2, 8, 4), "generic", overrides={"*": "float", "linear": "a8w8"})
     assert read_encodings(quantized, aten.add.Tensor) == [[None]]
     assert None not in read_encodings(quantized, aten.linear.default)[0]
+
+
+@pytest.mark.parametrize("table", ["tosa", "qnn-htp", "generic"])
+def test_the_models_ends_follow_the_ops_next_to_them(table):
+    model, batches = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), noise(4, 16, 8)
+    quantized = qp.quantize(model, batches, table, overrides={"*": "a16w8"})
+    encodings = qp.io_encodings(torch.export.export(quantized, (batches[0],)))
+    assert [encoding.bits for encoding in encodings.values()] == [16, 16]

@@ -260,3 +260,35 @@ def test_small_constants_are_stored_and_large_ones_computed():
         quantized = qp.quantize(model, batches, "xnnpack")
         assert (aten.sin.default not in {node.target for node in quantized.graph.nodes}) == stored
         assert accuracy(model, quantized, batches) > 30
+
+
+@pytest.mark.parametrize(("table", "runtime"), [("tosa", Tosa), ("xnnpack", Xnnpack)])
+@pytest.mark.parametrize("shape", [(16, 8), (2, 8, 16), (2, 8, 4, 4)], ids=str)
+def test_a_batch_norm_with_no_layer_before_it_runs_in_integers(shape, table, runtime):
+    model = nn.Sequential(nn.BatchNorm2d(8) if len(shape) == 4 else nn.BatchNorm1d(8), nn.ReLU()).eval()
+    model[0].running_mean.normal_()
+    model[0].running_var.uniform_(0.5, 2)
+    quantized = qp.quantize(model, noise(8, *shape), table)
+    integers = runtime(quantized, torch.randn(shape))
+    assert not integers.host_ops
+    assert accuracy(model, integers, noise(2, *shape)) > 30
+
+
+@pytest.mark.parametrize("table", ["tosa", "qnn-htp", "generic"])
+def test_attention_with_one_head_and_longer_keys(table):
+    model = Fn(lambda m, x, y: F.scaled_dot_product_attention(x, y, y, m.mask), mask=torch.randn(4, 8))
+    batches = list(zip(noise(8, 2, 4, 16), noise(8, 2, 8, 16), strict=True))
+    assert accuracy(model, qp.quantize(model, batches, table), batches) > 25
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda y: torch.cat([y[:, :2].sigmoid(), y[:, 2:]], 1),
+        lambda y: y.slice_scatter(y[:, :2].sigmoid(), 1, 0, 2),
+    ],
+    ids=["joined", "assigned"],
+)
+def test_slices_of_a_quantized_tensor_run_in_xnnpack(head):
+    model, batches = Fn(lambda m, x: head(m.conv(x)), conv=nn.Conv2d(3, 8, 3)), noise(8, *SHAPE)
+    assert accuracy(model, Xnnpack(qp.quantize(model, batches, "xnnpack"), batches[0]), batches) > 32

@@ -225,6 +225,15 @@ def test_a_32_bit_constant_that_wraps(least, wraps):
     assert rules(check(forward, "qnn-htp", bias=bias)) == ["bias-overflow"] * wraps
 
 
+@pytest.mark.parametrize("length", [31, 32])
+def test_4_bit_rows_of_odd_length(length):
+    def forward(m, x):
+        return F.linear(x, QD.dequantize_per_channel(m.w, m.scales, None, 0, -8, 7, torch.int8))
+
+    report = check(forward, "xnnpack", X[:, :length], w=WEIGHT[:, :length], scales=torch.ones(4))
+    assert ("odd-rows" in rules(report)) == (length == 31)
+
+
 def test_scales_along_the_input_channels_give_a_bias_no_step():
     def forward(m, x):
         weight = QD.dequantize_per_channel(m.w, m.scales, None, 1, -128, 127, torch.int8)

@@ -71,6 +71,17 @@ def _overflows(flow: Dataflow, node: Node, bias: Node) -> int:
     return int((values.abs() > step * flow.table.schemes[schemes[0]].bias.quant_max).sum())
 
 
+def odd_rows(flow: Dataflow) -> Problems:
+    for node in flow.ops:
+        weight = weight_of(node)
+        if weight in flow.dequantizers(node) and (encoding := flow.encoding(weight)):
+            length = flow.program.val(weight).shape[-1]
+            if flow.table.misreads(encoding.bits, length):
+                message = "The backend misreads 4-bit weights whose rows have an odd length."
+                remedy = "Give this layer 8-bit weights, as qp.quantize does."
+                yield node, Problem("odd-rows", message, remedy, f"rows of {length}")
+
+
 def rounded_block_scales(flow: Dataflow) -> Problems:
     if (bits := flow.table.block_scale_bits) is None:
         return

@@ -11,6 +11,7 @@ Severity = Literal["error", "warning"]
 RULES: dict[str, Severity] = {
     "nothing-delegated": "error",
     "invalid-encoding": "error",
+    "odd-rows": "error",
     "bias-overflow": "error",
     "mask-range": "error",
     "shared-encoding": "error",

@@ -67,9 +67,9 @@ def quantize(
         arrived = frozen.hide_quantized_weights(module, table)
         choices = choose_schemes(module, model, table, _default(table, scheme, arrived), overrides)
         frozen.settle_dynamic_inputs(module, table)
-        fold_constants(module)
         if quantizer is None:
             products_to_linears(module, choices)
+        fold_constants(module)
         simplify_layers(module, choices)
         if quantizer is None:
             frozen.round_in_groups(module, choices)

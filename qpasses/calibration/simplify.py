@@ -22,6 +22,7 @@ from qpasses.calibration.graphs import (
 from qpasses.calibration.overrides import Choices
 from qpasses.errors import QPassesError
 from qpasses.ir import Builder, Program, operands, qdq_row
+from qpasses.tables import FLOAT, Table
 
 aten = torch.ops.aten
 
@@ -59,13 +60,26 @@ def products_to_linears(module: GraphModule, choices: Choices) -> None:
         if node.target not in (aten.matmul.default, aten.mm.default, aten.addmm.default) or node.kwargs:
             continue
         *bias, source, weight = operands(node)
-        shape = program.val(weight).shape
-        if not (is_float(node) and choices.table.runs("aten.linear", choices(node)) and len(shape) == 2):
+        shape, scheme = program.val(weight).shape, choices(node)
+        if not (is_float(node) and choices.table.runs("aten.linear", scheme) and len(shape) == 2):
             continue
+        if _has_wide_products(choices.table, scheme) and not _is_learned(weight):
+            continue  # A fixed transform, such as a filter bank, keeps the activations' precision.
         stored_floats = all(program.is_constant(n) and not qdq_row(n.target) for n in (weight, *bias))
         if stored_floats and all(program.val(b).shape == shape[1:] for b in bias):
             node.target = aten.linear.default
             node.args = source, add_constant(node, "weight", program.constant(weight).T.contiguous()), *bias
+
+
+def _has_wide_products(table: Table, scheme: str) -> bool:
+    activation = table.scheme(scheme).activation if scheme != FLOAT else None
+    return activation is not None and activation.bits > 8 and table.runs("aten.bmm", scheme)
+
+
+def _is_learned(node: Node) -> bool:
+    while node.op == "call_function" and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node.op == "get_attr" and isinstance(stored(node), torch.nn.Parameter)
 
 
 def store_parameters(module: GraphModule) -> None:

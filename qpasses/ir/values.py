@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx import Node
 
 from qpasses.ir.ops import aten_op
@@ -35,23 +35,30 @@ class Faker:
         self._results: dict[Hashable, Any] = {}
 
     def tensor(self, real: torch.Tensor) -> Any:
-        key = "tensor", _signature(real)
-        if key not in self._results:
-            with self.mode:
-                self._results[key] = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
-        return self._results[key]
+        return self._once(
+            ("tensor", _signature(real)),
+            lambda: torch.empty_strided(real.shape, real.stride(), dtype=real.dtype),
+        )
 
     def call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key = op, _signature(args), _signature(tuple(kwargs.items()))
-        if key not in self._results:
-            with self.mode, torch.no_grad():
-                self._results[key] = aten_op(op)(*args, **kwargs)
-        return self._results[key]
+        return self._once(key, lambda: aten_op(op)(*args, **kwargs))
 
     def cast(self, value: FakeTensor, dtype: torch.dtype) -> Any:
-        if (key := (_signature(value), dtype)) not in self._results:
-            self._results[key] = self.call(torch.ops.aten.empty_like.default, (value,), {"dtype": dtype})
-        return self._results[key]
+        return self._once((_signature(value), dtype), lambda: torch.empty_like(value, dtype=dtype))
+
+    def _once(self, key: Hashable, run: Callable[[], Any]) -> Any:
+        if key not in self._results:
+            with self.mode, torch.no_grad():
+                self._results[key] = run()
+        return self._copy(self._results[key])
+
+    def _copy(self, value: Any) -> Any:
+        """No two nodes may share a value: a pass that traces with them would take them for one input."""
+        if isinstance(value, FakeTensor):
+            with in_kernel_invocation_manager(self.mode):
+                return FakeTensor(self.mode, value, value.fake_device)
+        return type(value)(map(self._copy, value)) if isinstance(value, tuple | list) else value
 
 
 def _signature(value: Any) -> Any:

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import qpasses as qp
 from qpasses.calibration.norms import NormQuantizer
+from tests.cases import Fn
 from tests.norm_models import LlamaRMSNorm, conv_norm, noise, voiced, wav2vec2_first_layer, with_affine
 from tests.oracles import Tosa, arm_quantizer, float_graph, pt2e, sqnr, stock_arm, vela
 
@@ -87,3 +89,17 @@ def test_cycles_and_sram_stay_near_stocks_on_ethos_u55():
     assert ours.wholly_on_npu
     assert ours.cycles <= 1.25 * stock.cycles
     assert ours.sram_kib <= 1.25 * stock.sram_kib
+
+
+@pytest.mark.parametrize("one_line", [False, True])
+def test_queries_and_keys_with_norms_of_one_shape_stay_apart(one_line):
+    def forward(m, q, k):
+        return F.scaled_dot_product_attention(F.layer_norm(q, [16]), F.layer_norm(k, [16]), k)
+
+    model, batches = Fn(forward), [tuple(torch.randn(2, 1, 2, 8, 16)) for _ in range(8)]
+    if one_line:
+        graph = qp.DecomposeNorms("tosa")(float_graph(model, batches[0])).graph_module
+        quantized = pt2e(graph, arm_quantizer(), batches)
+    else:
+        quantized = qp.quantize(model, batches, "tosa")
+    assert sqnr(model(*batches[0]), quantized(*batches[0])) > 20

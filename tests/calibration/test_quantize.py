@@ -250,6 +250,14 @@ def test_a_product_with_a_constant_is_a_layer(table, scheme):
     assert accuracy(model, quantized, noise(2, 16, 8)) > 30
 
 
+@pytest.mark.parametrize("table", ["tosa", "qnn-htp", "generic"])
+def test_a_fixed_transform_keeps_16_bits(table):
+    model = nn.Module()
+    model.register_buffer("filters", torch.randn(8, 16))
+    model.forward = lambda x: x @ model.filters
+    assert accuracy(model, qp.quantize(model, noise(4, 16, 8), table, "a16w8"), noise(2, 16, 8)) > 65
+
+
 def test_small_constants_are_stored_and_large_ones_computed():
     def forward(m, x):
         return m.linear(x) + torch.arange(x.numel()).float().sin().view(x.shape)
@@ -276,8 +284,8 @@ def test_a_batch_norm_with_no_layer_before_it_runs_in_integers(shape, table, run
 
 @pytest.mark.parametrize("table", ["tosa", "qnn-htp", "generic"])
 def test_attention_with_one_head_and_longer_keys(table):
-    model = Fn(lambda m, x, y: F.scaled_dot_product_attention(x, y, y, m.mask), mask=torch.randn(4, 8))
-    batches = list(zip(noise(8, 2, 4, 16), noise(8, 2, 8, 16), strict=True))
+    model = Fn(lambda m, q, k, v: F.scaled_dot_product_attention(q, k, v, m.mask), mask=torch.randn(4, 8))
+    batches = [(torch.randn(2, 4, 16), *torch.randn(2, 2, 8, 16)) for _ in range(8)]
     assert accuracy(model, qp.quantize(model, batches, table), batches) > 25
 
 

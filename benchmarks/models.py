@@ -249,7 +249,7 @@ def language():
     tokens = transformers.AutoTokenizer.from_pretrained(name)(
         " ".join(WORDS[:3000]), return_tensors="pt"
     ).input_ids
-    batches = [piece.clone() for piece in tokens.split(32, 1)[:96:8]]
+    batches = [piece.clone() for piece in tokens.split(32, 1)[:96:4]]
 
     def load(config):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -284,7 +284,7 @@ def language():
     )
     model = load(Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)))
     # Stock lowers such a model with no further quantization, so its head stays float here too.
-    return figures + beside_stock(
+    in_runtime = beside_stock(
         f"{case}, XNNPACK runtime",
         model,
         batches[:1],
@@ -295,6 +295,7 @@ def language():
         theirs=lambda model, *_, scheme: model,
         overrides={"model.lm_head": "float"},
     )
+    return figures + [figure for figure in in_runtime if not figure.case.endswith("quantizing")]
 
 
 def run() -> list[Figure]:

@@ -77,7 +77,7 @@ class MaskedRanges:
             if scores is node.args[0]:
                 dims = [dim for dim in tree_leaves(argument(node, "dim")) if dim is not None]
                 self._peaks[node] = _Peaks(dims, bool(cone)).attach(scores, node)
-        for node in filter(_holds_mask, masked):
+        for node in masked:
             _tame(node)
         for site, observer in self._observers.items():
             if tensor_at(site) in masked:
@@ -202,14 +202,15 @@ def _is_mask(value: Any) -> Any:
 
 
 def _mask_arguments(node: Node) -> dict[int, float]:
-    if not is_a(node, "aten.mul", *_FILLS) or _is_temperature(node):
+    if not is_a(node, "aten.add", "aten.sub", "aten.mul", *_FILLS) or _is_temperature(node):
         return {}
     return {place: a for place, a in enumerate(node.args) if isinstance(a, int | float) and _is_mask(a)}
 
 
 def _holds_mask(node: Node) -> bool:
+    """A number that is added to every value is a shift, and no mask."""
     if node.op != "get_attr":
-        return bool(_mask_arguments(node))
+        return bool(_mask_arguments(node)) and not is_a(node, "aten.add", "aten.sub")
     shifts = stored(node).numel() == 1 and all(is_a(user, "aten.add", "aten.sub") for user in node.users)
     return not shifts and bool(_is_mask(stored(node)).any())
 

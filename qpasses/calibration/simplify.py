@@ -1,22 +1,16 @@
-"""Exact rewrites that bring convolutions and linears into the one form that the later steps expect."""
-
-from typing import Any
+"""Exact rewrites that bring a float graph into the form that quantizers and backends handle best."""
 
 import torch
 from torch.fx import GraphModule, Node
 
+from qpasses.calibration.batch_norms import rewrite_batch_norm
 from qpasses.calibration.graphs import (
     FROZEN,
-    Layer,
     add_constant,
-    argument,
-    as_layer,
     count_readers,
     is_a,
     is_float,
     layers,
-    set_bias,
-    store,
     stored,
 )
 from qpasses.calibration.overrides import Choices
@@ -39,18 +33,17 @@ def fold_constants(module: GraphModule) -> None:
             foldable[node] = None
     returned = module.graph.output_node().all_input_nodes
     for node in reversed(foldable):
-        value = node.meta.get("val")
-        if (
-            node.op != "call_function"
-            or not node.users
-            or node in returned
-            or not isinstance(value, torch.Tensor)
-        ):
-            continue
-        # Integers stay ops, which Arm narrows to 32 bits along with the model's inputs.
-        if (value.is_floating_point() or value.dtype == torch.bool) and value.numel() <= _MOST_FOLDED:
+        if node.op == "call_function" and node.users and node not in returned and _is_worth_storing(node):
             node.replace_all_uses_with(add_constant(node, "value", program.constant(node).clone()))
             program.erase(node)
+
+
+def _is_worth_storing(node: Node) -> bool:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor) or value.numel() > _MOST_FOLDED:
+        return False
+    # Integers stay ops, which Arm narrows to 32 bits along with the model's inputs.
+    return value.is_floating_point() or value.dtype == torch.bool
 
 
 def products_to_linears(module: GraphModule, choices: Choices) -> None:
@@ -101,12 +94,12 @@ def store_parameters(module: GraphModule) -> None:
 
 
 def simplify_layers(module: GraphModule, choices: Choices) -> None:
-    """Also refuses weights that are not finite."""
+    """Rewrites the ops that vendors mishandle, and refuses weights that are not finite."""
     store_parameters(module)
     program = Program(module)
     for node in list(module.graph.nodes):
         if is_a(node, "aten.batch_norm"):
-            _rewrite_batch_norm(node, program, choices)
+            rewrite_batch_norm(node, program, choices)
         elif is_a(node, "aten.max_pool2d") and len(node.args) == 2 and "stride" not in node.kwargs:
             node.args = (*node.args, node.args[1])  # Partitioners crash on the default stride.
         elif is_a(node, "aten.scaled_dot_product_attention") and program.val(node).dim() == 3:
@@ -119,72 +112,12 @@ def simplify_layers(module: GraphModule, choices: Choices) -> None:
             raise QPassesError(f"The weights of {layer.node.name!r} hold NaN or infinity. Repair the model.")
 
 
-def _rewrite_batch_norm(norm: Node, program: Program, choices: Choices) -> None:
-    """torchao would fold it into a layer too, but even where the layer's output has other users."""
-    operands = [argument(norm, name) for name in ("running_mean", "running_var", "weight", "bias")]
-    if operands[0] is None or not all(map(program.is_constant, filter(None, operands))):
-        return
-    mean, variance, gamma, beta = (operand and program.constant(operand) for operand in operands)
-    gain = torch.rsqrt(variance + argument(norm, "eps")) * (1 if gamma is None else gamma)
-    offset = (0 if beta is None else beta) - mean * gain
-    layer, scheme = as_layer(program.input_of(norm)), choices(norm)
-    if layer and _can_rescale(layer):
-        result = _rescale(layer, gain, offset)
-    elif layer or (choices.table.runs("aten.add", scheme) and not choices.table.runs(norm.target, scheme)):
-        result = _scale_channels(norm, program, gain, offset)
-    else:
-        return
-    for output in [norm] if isinstance(norm.meta["val"], torch.Tensor) else list(norm.users):
-        output.replace_all_uses_with(result)
-
-
-def _can_rescale(layer: Layer) -> bool:
-    return (
-        len(layer.node.users) == 1
-        and all(n.op == "get_attr" and FROZEN not in n.meta for n in (layer.weight, layer.bias) if n)
-        and layer.node.meta["val"].dim() == stored(layer.weight).dim()
-    )
-
-
-def _rescale(layer: Layer, gain: torch.Tensor, offset: torch.Tensor) -> Node:
-    weight = stored(layer.weight)
-    # As [groups, a, b, taps], where a or b counts the output channels of a group.
-    grouped = weight.reshape(layer.groups, weight.shape[0] // layer.groups, weight.shape[1], -1)
-    gains = gain.reshape(layer.groups, -1, 1, 1).transpose(1, 1 + layer.axis)
-    store(layer.weight, (grouped * gains).reshape(weight.shape).to(weight.dtype))
-    bias = offset if layer.bias is None else offset + stored(layer.bias) * gain
-    set_bias(layer, bias.to(weight.dtype))
-    return layer.node
-
-
-def _scale_channels(norm: Node, program: Program, gain: torch.Tensor, offset: torch.Tensor) -> Node:
-    """A depthwise convolution where there is one: it rounds once, and has a scale for each gain."""
-    result = program.input_of(norm)
-    value = program.val(result)
-    ones = [1] * (value.dim() - 2)
-
-    def call(op: Any, *args: Any) -> Node:
-        node = Builder(program, norm).call(op, result, *args)
-        node.meta = norm.meta | {"val": node.meta["val"]}
-        return node
-
-    def constant(role: str, tensor: torch.Tensor, *shape: int) -> Node:
-        return add_constant(norm, role, tensor.reshape(-1, *shape).to(value.dtype))
-
-    if conv := {3: aten.conv1d.default, 4: aten.conv2d.default}.get(value.dim()):
-        parameters = constant("gain", gain, 1, *ones), constant("offset", offset)
-        return call(conv, *parameters, ones, [0] * len(ones), ones, len(gain))
-    result = call(aten.mul.Tensor, constant("gain", gain, *ones))
-    return call(aten.add.Tensor, constant("offset", offset, *ones))
-
-
 def _add_head_axis(attention: Node, program: Program) -> None:
     """Vendors' decompositions take the second axis for heads, and refuse keys of another length."""
     for operand in attention.all_input_nodes:
         if program.val(operand).dim() == 3:
-            attention.replace_input_with(
-                operand, Builder(program, attention).call(aten.unsqueeze.default, operand, 1)
-            )
+            with_head = Builder(program, attention).call(aten.unsqueeze.default, operand, 1)
+            attention.replace_input_with(operand, with_head)
     attention.meta["val"] = program.faker.call(aten.unsqueeze.default, (attention.meta["val"], 1), {})
     result = Builder(program, attention.next).call(aten.squeeze.dim, attention, 1)
     result.meta = attention.meta | {"val": result.meta["val"]}

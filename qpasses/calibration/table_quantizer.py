@@ -151,6 +151,11 @@ def _activation(scheme: Scheme) -> QuantizationSpec:
 def _spec(spec: Spec, axis: int | None = None, observer: Any = MinMaxObserver) -> Any:
     if spec.dtype.startswith("float8"):
         raise QPassesError(f"`quantize` makes integer encodings, not {spec.dtype}. Choose another scheme.")
+    if spec.symmetric and spec.quant_min == 0:
+        raise QPassesError(
+            f"Symmetric {spec.dtype} has a zero point of 0, and so no negative values. "
+            "Give the scheme a signed dtype, or leave out `symmetric`."
+        )
     if axis is None:
         qscheme = torch.per_tensor_symmetric if spec.symmetric else torch.per_tensor_affine
     else:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from qpasses.errors import QPassesError, suggest
 from qpasses.tables.fields import (
@@ -121,16 +121,6 @@ class Scheme(Section):
     weight: Spec
     bias: BiasSpec = Field(default_factory=usual_bias)
     quantizer: Name | None = None
-
-    @field_validator("activation", "weight", "bias")
-    @classmethod
-    def _holds_negatives(cls, spec: Spec | None) -> Spec | None:
-        if spec and spec.symmetric and spec.quant_min == 0:
-            raise ValueError(
-                f"symmetric {spec.dtype} has a zero point of 0, and so no negative values. "
-                "Use a signed dtype, or leave out `symmetric`."
-            )
-        return spec
 
     @property
     def static(self) -> bool:

@@ -103,3 +103,9 @@ def test_a_group_norm_is_quantized_as_the_table_says(scheme, tmp_path):
     quantized = qp.quantize(model, batches, table)
     assert qp.check(torch.export.export(quantized, (batches[0],)), table).ok
     assert accuracy(model, quantized, batches) > 28
+
+
+def test_a_scheme_with_no_negative_values_is_refused(tmp_path):
+    (tmp_path / "npu.toml").write_text(NPU.replace('"uint8" }', '"uint8", symmetric = true }'))
+    with pytest.raises(qp.QPassesError, match=r"Symmetric uint8 .* signed dtype"):
+        qp.quantize(nn.Conv2d(3, 4, 3), noise(2, 2, 3, 8, 8), tmp_path / "npu.toml")

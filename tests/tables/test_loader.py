@@ -110,11 +110,6 @@ def test_ordinary_spellings_give_the_same_table(load, text):
         ('"int8"', '"int9"', "schemes.a8w8.activation.dtype: unknown dtype 'int9'. Did you mean 'int8'"),
         ('"channel"', '"per_channel"', "weight.granularity: unknown granularity .* Did you mean 'channel'"),
         ('["a8w8"]', '["a8w9"]', "native: unknown scheme 'a8w9'. Did you mean 'a8w8'"),
-        (
-            'weight = { dtype = "int8"',
-            'weight = { dtype = "uint8"',
-            "weight: symmetric uint8 .* signed",
-        ),
         ('["a8w8"]', "8", "native: Expected a list, got 8"),
         ("= false", '= "never"', "dynamic_shapes: .* boolean.* got 'never'"),
         ('"generic"', '"generc"', "extends: Unknown table 'generc'. Did you mean 'generic'"),

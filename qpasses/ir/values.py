@@ -4,8 +4,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Node
+from torch.utils._mode_utils import no_dispatch
 
 from qpasses.ir.ops import aten_op
 
@@ -51,14 +52,20 @@ class Faker:
         if key not in self._results:
             with self.mode, torch.no_grad():
                 self._results[key] = run()
-        return self._copy(self._results[key])
+        return _copy(self._results[key])
 
-    def _copy(self, value: Any) -> Any:
-        """No two nodes may share a value: a pass that traces with them would take them for one input."""
-        if isinstance(value, FakeTensor):
-            with in_kernel_invocation_manager(self.mode):
-                return FakeTensor(self.mode, value, value.fake_device)
-        return type(value)(map(self._copy, value)) if isinstance(value, tuple | list) else value
+
+def _copy(value: Any) -> Any:
+    """No two nodes may share a value: a pass that traces with them would take them for one input."""
+    if not isinstance(value, FakeTensor):
+        return type(value)(map(_copy, value)) if isinstance(value, tuple | list) else value
+    # FakeTensor's constructor takes five times as long, most of it in checks.
+    with no_dispatch():
+        twin = torch.Tensor._make_subclass(
+            FakeTensor, value, dispatch_device=True, device_for_backend_keys=value.fake_device
+        )
+    vars(twin).update(vars(value))
+    return twin
 
 
 def _signature(value: Any) -> Any:

@@ -48,19 +48,19 @@ def times(blocks, folder):
     report = qp.compare(model, quantized, batches)
     folding = [qp.AnnotateQuantAttrs(TABLE), qp.FoldQDQ(TABLE), qp.InsertIOQDQ(TABLE), qp.UnfoldQDQ()]
 
-    found = race(
-        {
-            "quantize": lambda: qp.quantize(model, batches, TABLE),
-            "compare": lambda: qp.compare(model, quantized, batches),
-            "report.save": lambda: report.save(folder / "report.html"),
-            "check": lambda: qp.check(program, TABLE),
-            "io_encodings": lambda: qp.io_encodings(program),
-            "benchmark": lambda: qp.benchmark(folding[:1], program, runs=1),
-            "qpasses check": lambda: command("check", saved, "--table", TABLE),
-            "qpasses benchmark": lambda: command("benchmark", saved, "--table", TABLE, "--runs", 1),
-        },
-        rounds=1 if blocks > LARGE else 2,
-    )
+    calls = {
+        "quantize": lambda: qp.quantize(model, batches, TABLE),
+        "compare": lambda: qp.compare(model, quantized, batches),
+        "report.save": lambda: report.save(folder / "report.html"),
+        "check": lambda: qp.check(program, TABLE),
+        "io_encodings": lambda: qp.io_encodings(program),
+        "benchmark": lambda: qp.benchmark(folding[:1], program, runs=1),
+        "qpasses check": lambda: command("check", saved, "--table", TABLE),
+        "qpasses benchmark": lambda: command("benchmark", saved, "--table", TABLE, "--runs", 1),
+    }
+    found = {}
+    for name, call in calls.items():  # A race each, so that none pays for collecting another's garbage.
+        found |= race({name: call}, rounds=1 if blocks > LARGE else 2)
     for source, passes in [
         (floats, [qp.DecomposeGroupNorm(TABLE)]),
         (floats, [qp.DecomposeNorms(TABLE)]),
